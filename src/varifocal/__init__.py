@@ -1,0 +1,1 @@
+"""Dense object detection with fast, exact Focal and Varifocal losses."""

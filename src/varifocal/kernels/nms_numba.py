@@ -1,0 +1,127 @@
+"""Non-maximum suppression on the CPU. `groups` numbers the classes from 0, and is empty if there are none."""
+
+from functools import partial
+
+import numpy as np
+from numpy import ndarray
+
+from varifocal.kernels.jit import cpu_inline, cpu_kernel
+
+CHUNK = 64  # kept boxes tested between chances to stop early
+
+
+def by_falling_score(scores: ndarray) -> ndarray:
+    """Indices from best to worst: the lowest index wins a tie, and NaN comes last."""
+    if scores.dtype != np.float32:
+        return np.argsort(-scores, kind="stable")
+    keys = _sort_keys(scores)
+    keys.sort()  # a vectorised sort of plain integers, several times faster than a stable argsort
+    keys &= 0xFFFFFFFF
+    return keys
+
+
+@cpu_kernel
+def _sort_keys(scores: ndarray) -> ndarray:
+    keys = np.empty(scores.size, np.int64)
+    for i in range(scores.size):
+        bits = np.int64(np.float32(scores[i]).view(np.int32))
+        size = bits & 0x7FFFFFFF
+        rank = 0x7FFFFFFF if scores[i] != scores[i] else size if bits < 0 else -size
+        keys[i] = rank << 32 | i
+    return keys
+
+
+@partial(cpu_inline, fastmath=())
+def _iou(box: tuple, x1: float, y1: float, x2: float, y2: float) -> float:
+    """In torchvision's order of operations, so that a box on the threshold falls on the same side."""
+    left, top, right, bottom = box
+    zero = np.float32(0)
+    overlap = max(min(right, x2) - max(left, x1), zero) * max(min(bottom, y2) - max(top, y1), zero)
+    return overlap / ((x2 - x1) * (y2 - y1) + (right - left) * (bottom - top) - overlap)
+
+
+@cpu_kernel
+def greedy(
+    boxes: ndarray, order: ndarray, groups: ndarray, group_sizes: ndarray, threshold: float, limit: int
+) -> ndarray:
+    """Keep up to `limit` boxes, in `order`, each tested against the kept boxes of its own group only."""
+    count = order.size
+    starts, ends = np.empty(group_sizes.size, np.int64), np.empty(group_sizes.size, np.int64)
+    slots = 0
+    for group in range(group_sizes.size):
+        starts[group] = ends[group] = slots
+        slots += (min(group_sizes[group], limit) + CHUNK - 1) // CHUNK * CHUNK
+    # One array per coordinate, padded with NaN to whole chunks, so that the test vectorises.
+    sides = np.empty((4, slots), boxes.dtype)
+    x1, y1, x2, y2 = sides[0], sides[1], sides[2], sides[3]
+    kept, total = np.empty(min(count, limit), np.int64), 0
+    for index in order:
+        if total == limit:
+            break
+        group = groups[index] if groups.size else 0
+        box = boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]
+        suppressed = False
+        for chunk in range(starts[group], ends[group], CHUNK):
+            for offset in range(CHUNK):
+                i = np.uint64(chunk + offset)
+                suppressed |= _iou(box, x1[i], y1[i], x2[i], y2[i]) > threshold
+            if suppressed:
+                break
+        if not suppressed:
+            slot = ends[group]
+            if slot % CHUNK == 0:
+                for i in range(slot, slot + CHUNK):
+                    x1[i] = y1[i] = x2[i] = y2[i] = np.nan
+            x1[slot], y1[slot], x2[slot], y2[slot] = box
+            ends[group] += 1
+            kept[total] = index
+            total += 1
+    return kept[:total]
+
+
+@cpu_kernel
+def best_absorbed(boxes: ndarray, scores: ndarray, kept: ndarray, threshold: float, out: ndarray) -> None:
+    """Raise each kept box's score in `out` to the best among the boxes that it suppressed."""
+    for index in range(scores.size):
+        box = boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]
+        for slot in range(kept.size):
+            k = kept[slot]
+            if k == index or _iou(box, boxes[k, 0], boxes[k, 1], boxes[k, 2], boxes[k, 3]) > threshold:
+                if scores[index] > out[slot] or out[slot] != out[slot]:
+                    out[slot] = scores[index]
+                break
+
+
+@cpu_kernel
+def soft(
+    boxes: ndarray, scores: ndarray, gaussian: bool, threshold: float, sigma: float, floor: float, limit: int
+) -> ndarray:
+    """Soft-NMS within one class. Decays `scores` in place and returns the indices in the order emitted."""
+    waiting = np.empty(scores.size, np.int64)
+    count = 0
+    for i in range(scores.size):
+        if scores[i] >= floor:
+            waiting[count] = i
+            count += 1
+    kept, total = np.empty(min(count, limit), np.int64), 0
+    while count and total < limit:
+        best = waiting[0]
+        for i in waiting[:count]:
+            if scores[i] > scores[best]:
+                best = i
+        kept[total] = best
+        total += 1
+        box = boxes[best, 0], boxes[best, 1], boxes[best, 2], boxes[best, 3]
+        before, count = count, 0
+        for i in waiting[:before]:
+            if i == best:
+                continue
+            overlap = _iou(box, boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3])
+            if gaussian and overlap > 0:
+                scores[i] *= np.exp(-overlap * overlap / sigma)
+            elif not gaussian and overlap >= threshold:
+                scores[i] *= 1 - overlap
+            if scores[i] >= floor:
+                waiting[count] = i
+                count += 1
+    return kept[:total]
