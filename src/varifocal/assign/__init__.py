@@ -1,0 +1,6 @@
+"""Assigners: which locations should predict which objects."""
+
+from varifocal.assign.assigners import atss, fcos, max_iou, task_aligned
+from varifocal.assign.claims import BACKGROUND, IGNORED, Truth
+
+__all__ = ["BACKGROUND", "IGNORED", "Truth", "atss", "fcos", "max_iou", "task_aligned"]

@@ -1,0 +1,1 @@
+"""The detectors' heads, one to a file, and the parts that they share."""
