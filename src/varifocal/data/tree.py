@@ -1,0 +1,195 @@
+"""The files of a data set: which there are, which split each belongs to, and which image a label means."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache, cached_property
+from pathlib import Path
+
+from varifocal.data.images import SUFFIXES
+from varifocal.records import DataError, Problem
+
+# Folders that hold one of these are our own output, not data.
+_OUTPUT_MARKS = {"model.safetensors", "checkpoint.safetensors", "detections.json", "pyvenv.cfg"}
+_SPLIT_WORDS = {
+    "trainval": r"train(ing)?[ _-]?val(id|idation)?",
+    "train": r"train(ing)?",
+    "test": r"test(ing)?",
+    "val": r"(mini)?val(id|idation)?|dev",
+}
+LONE_FILE_DEPTH = 3  # how far below a lone annotation file to look for its images
+
+
+@cache
+def split_named(name: str, *, alone: bool = False) -> str | None:
+    """The split that a file or folder name mentions; with `alone`, only if it says nothing else."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    for split, pattern in _SPLIT_WORDS.items():
+        word = f"(?<![a-z])({pattern})(set|data|images|labels)?"
+        if re.fullmatch(word + r"(\d{4})?", words) if alone else re.search(word + "(?![a-z])", words):
+            return split
+    return None
+
+
+def key(name: str) -> str:
+    """What stays the same when a file name passes through Windows and macOS."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def walk(folder: str, depth: int = 64, seen: set[str] | None = None) -> Iterator[tuple[str, list[str]]]:
+    """Each folder and its files, in order, following links but not their loops. Hidden ones are passed over."""
+    seen = seen or set()
+    real = os.path.realpath(folder)
+    if real in seen or not os.access(folder, os.R_OK | os.X_OK):
+        return
+    with os.scandir(folder) as listing:
+        entries = sorted((e.name, e.is_dir()) for e in listing if not e.name.startswith((".", "__MACOSX", "~$")))
+    names = [name for name, is_folder in entries if not is_folder]
+    if seen and not _OUTPUT_MARKS.isdisjoint(names):
+        return
+    yield folder, names
+    for name, is_folder in entries:
+        if is_folder and depth:
+            yield from walk(os.path.join(folder, name), depth - 1, seen | {real})
+
+
+class Tree:
+    """A data folder, or a lone annotation file and its surroundings. Readers leave their remarks here too."""
+
+    def __init__(self, path: Path, with_test: bool) -> None:
+        if not path.exists():
+            raise DataError(f"{path}: no such file or folder")
+        self.lone = None if path.is_dir() else os.path.abspath(path)
+        self.root = os.path.dirname(self.lone) if self.lone else os.path.abspath(path)
+        self.with_test = with_test
+        self.notes: list[str] = []
+        self.problems: list[Problem] = []
+        self._listings: dict[str, frozenset[str]] = {}
+        self._choices: dict[tuple[object, ...], str | None] = {}
+
+    @cached_property
+    def folders(self) -> dict[str, list[str]]:
+        if not self.lone:
+            return dict(walk(self.root))
+        folders, parent = dict(walk(self.root, LONE_FILE_DEPTH)), os.path.dirname(self.root)
+        for name in next(os.walk(parent), ("", [], []))[1]:
+            if key(name) in ("images", "jpegimages") or split_named(name, alone=True):
+                folders |= walk(os.path.join(parent, name), LONE_FILE_DEPTH)
+        return folders
+
+    def include(self, folder: str) -> None:
+        """Take in a folder elsewhere, which the labels point to."""
+        if folder not in self.folders and os.path.isdir(folder):
+            self.folders.update(walk(folder))
+            self.__dict__.pop("_images", None)
+
+    def files(self, *suffixes: str) -> list[str]:
+        return [
+            folder + os.sep + name
+            for folder, names in self.folders.items()
+            for name in names
+            if (os.sep + name.lower()).endswith(suffixes)
+        ]
+
+    def annotation_files(self, *suffixes: str) -> list[str]:
+        if self.lone:
+            return [self.lone] if self.lone.lower().endswith(suffixes) else []
+        return self.files(*suffixes)
+
+    def shown(self, path: str) -> str:
+        return path.removeprefix(self.root + os.sep)
+
+    def split_of(self, path: str) -> str | None:
+        """By the innermost name that mentions a split, not counting the data folder's own or those above it."""
+        inside = path.startswith(self.root + os.sep) or path == self.root
+        parts = path.removeprefix(self.root).split(os.sep) if inside else path.split(os.sep)[-2:]
+        return next(filter(None, map(split_named, reversed(parts))), None)
+
+    def to_read(self, splits: dict[str, str | None]) -> dict[str, str | None]:
+        """Leave out the test split if it is not wanted, and what only repeats other splits."""
+        named = set(splits.values())
+        unread: set[str | None] = set()
+        if "train" in named:  # otherwise the test split is needed, to keep its images out of the rest
+            unread = {None, "trainval"} if "val" in named else {None}
+        if repeats := [self.shown(path) for path, split in splits.items() if split in unread]:
+            self.notes.append(f"not read, as there are files for each split: {listed(repeats)}")
+        if "train" in named and "trainval" not in named - unread and not self.with_test:
+            unread.add("test")
+        return {path: split for path, split in splits.items() if split not in unread}
+
+    @cached_property
+    def _images(self) -> dict[str, list[tuple[str, str]]]:
+        by_stem = defaultdict(list)
+        for folder, names in self.folders.items():
+            for name in names:
+                base, suffix = os.path.splitext(name)
+                if suffix.lower() in SUFFIXES:
+                    by_stem[key(base)].append((folder, name))
+        return by_stem
+
+    def _listing(self, folder: str) -> frozenset[str]:
+        if folder not in self._listings:
+            self._listings[folder] = frozenset(next(os.walk(folder), ("", [], []))[2])
+        return self._listings[folder]
+
+    def find_image(self, written: str, source: str, split: str | None) -> str | None:
+        """The image that the label file `source` calls `written`, with or without its folders and suffix."""
+        folders, _, name = written.replace("\\", "/").rpartition("/")
+        near = source[: source.rindex(os.sep)]
+        direct = os.path.normpath(os.path.join(near, folders)) if folders else near
+        if name in self._listing(direct):
+            return f"{direct}{os.sep}{name}"
+        base, dot, suffix = name.rpartition(".")
+        matches = self._images.get(key(base if dot + suffix.lower() in SUFFIXES else name))
+        if not matches:
+            return None
+        question = folders, near, split, tuple(dict.fromkeys(folder for folder, _ in matches))
+        if question not in self._choices:
+            self._choices[question] = self._likeliest_folder(*question, f"{source}: {written}")
+        there = [match for folder, match in matches if folder == self._choices[question]]
+        if not there:
+            return None
+        # Labels often name a .jpg that has since become a .png.
+        best = min(there, key=lambda match: (match != name, key(match) != key(name)))
+        return f"{self._choices[question]}{os.sep}{best}"
+
+    @cached_property
+    def _image_splits(self) -> set[str | None]:
+        return set(map(self.split_of, {folder for found in self._images.values() for folder, _ in found}))
+
+    def _likeliest_folder(
+        self, written: str, near: str, split: str | None, folders: tuple[str, ...], subject: str
+    ) -> str | None:
+        def shared(a: list[str], b: list[str]) -> int:
+            return len(os.path.commonprefix([a, b]))
+
+        ranks = {}
+        for folder in folders:
+            parts, own = key(folder).split(os.sep), self.split_of(folder)
+            as_written = shared(parts[::-1], key(written).split("/")[::-1])
+            of_another_split = own not in (None, split) and split is not None and split in self._image_splits
+            if not of_another_split or (as_written and split_named(written) == own):
+                usual = parts[-1] in ("images", "jpegimages", "img", "imgs")
+                ranks[folder] = as_written, own == split, shared(parts, key(near).split(os.sep)), usual
+        best = [folder for folder, rank in ranks.items() if rank == max(ranks.values())]
+        if len(best) > 1:
+            raise DataError(f"{subject} could be the image in {listed(best)}; give its folder, or move one away")
+        return best[0] if best else None
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def read_text(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error

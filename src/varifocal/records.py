@@ -1,0 +1,107 @@
+"""The plain records that pass between layers. Boxes are `xyxy` in pixels of the upright original image."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+SPLITS = ("train", "val", "test")
+ORDINARY, DIFFICULT, CROWD = 0, 1, 2  # kinds of box
+Id = int | str
+
+
+class DataError(ValueError):
+    """A file that cannot be used. The message names it, and the cause."""
+
+
+class Problem(NamedTuple):
+    kind: str
+    file: str
+    message: str
+    number: int = 1  # of the boxes or images concerned
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """What was found in one image, by falling score."""
+
+    boxes: ndarray  # [n, 4]
+    scores: ndarray  # [n]
+    labels: ndarray  # [n], indices into the detector's classes
+    names: list[str]  # [n]
+    probabilities: ndarray  # [n], the chance that each is right; NaN if the model is not calibrated
+    image_size: tuple[int, int]  # width and height
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Images and their boxes as a few columns, which keeps millions of boxes small."""
+
+    paths: list[str]
+    ids: list[Id]  # as a COCO results file names the images
+    sizes: ndarray  # [n, 2], width and height; 0 where unknown
+    starts: ndarray  # [n + 1], where each image's boxes begin
+    boxes: ndarray  # [m, 4], float64
+    labels: ndarray  # [m], indices into the data set's classes
+    kinds: ndarray  # [m]
+    areas: ndarray  # [m], which sorts objects into COCO's sizes
+    categories: dict[Id, int]  # from this split's category ids to the data set's classes
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def rows(self, image: int) -> slice:
+        return slice(self.starts[image], self.starts[image + 1])
+
+    def box_images(self) -> ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    def subset(self, images: Sequence[int] | ndarray) -> "Split":
+        images = np.asarray(images, np.int64)
+        counts = np.diff(self.starts)[images]
+        starts = np.concatenate([[0], counts.cumsum()])
+        rows = np.arange(starts[-1]) + np.repeat(self.starts[images] - starts[:-1], counts)
+        return replace(
+            self,
+            paths=[self.paths[i] for i in images.tolist()],
+            ids=[self.ids[i] for i in images.tolist()],
+            sizes=self.sizes[images],
+            starts=starts,
+            **{name: getattr(self, name)[rows] for name in ("boxes", "labels", "kinds", "areas")},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    root: Path
+    format: str
+    classes: list[str]
+    splits: dict[str, Split]
+    has_splits: bool  # false if all images are in one part, whatever that is called
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def category_ids(self) -> list[Id]:
+        """Each class's id in COCO files: the data's own, where its splits agree on them."""
+        ids: dict[int, Id] = {}
+        for split in reversed(self.splits.values()):
+            ids |= {label: category for category, label in split.categories.items()}
+        if len(set(ids.values())) == len(self.classes):
+            return [ids[label] for label in range(len(self.classes))]
+        return list(range(1, len(self.classes) + 1))
+
+    def remarks(self) -> list[str]:
+        """The notes, and one line for each kind of problem."""
+        totals: Counter[str] = Counter()
+        for problem in self.problems:
+            totals[problem.kind] += problem.number
+        first = {problem.kind: problem for problem in reversed(self.problems)}
+        lines = [f"{kind} ({n}), as in {first[kind].file}: {first[kind].message}" for kind, n in totals.items()]
+        return self.notes + lines
