@@ -1,0 +1,1 @@
+"""From images to detections, and models to and from files."""

@@ -1,0 +1,81 @@
+"""All that a model needs besides its network, as plain values. Every model file holds it as JSON."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy import ndarray
+
+from varifocal.data.images import Levels
+from varifocal.records import Id
+
+DEFAULT_THRESHOLD = 0.3
+MAX_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, keeping the aspect; normalise RGB of 0..255; pad the right and bottom with zeros."""
+
+    long_side: int
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    short_side: int | None = None  # a second limit
+    resize: Literal["area", "mmdetection", "torchvision"] = "area"
+    levels: Levels | None = None
+
+    def __post_init__(self) -> None:
+        for side in self.long_side, self.short_side:
+            if side is not None and not 32 <= side <= MAX_SIZE:
+                raise ValueError(f"an image size must be from 32 to {MAX_SIZE}, not {side}")
+
+    def scale(self, size: tuple[int, int]) -> float:
+        return min(self.long_side / max(size), (self.short_side or self.long_side) / min(size))
+
+
+@dataclass(frozen=True)
+class Suppression:
+    method: Literal["greedy", "soft", "iou-guided"]
+    iou: float
+    min_score: float
+    max_detections: int = 100
+    per_level: int = 1000  # candidates
+    drop_empty: bool = True  # torchvision keeps boxes that clipping has flattened
+
+
+@dataclass(frozen=True)
+class Calibration:
+    thresholds: list[float]  # per class
+    curves: list[list[float]]  # per class, the chance of being right at evenly spaced scores from 0 to 1
+
+    def probabilities(self, scores: ndarray, labels: ndarray) -> ndarray:
+        chances = np.empty_like(scores)
+        for label in set(labels.tolist()):
+            curve, own = self.curves[label], labels == label
+            chances[own] = np.interp(scores[own], np.linspace(0, 1, len(curve)), curve)
+        return chances
+
+
+@dataclass(frozen=True)
+class Card:
+    classes: list[str]
+    category_ids: list[Id]  # for COCO results
+    preprocessing: Preprocessing
+    suppression: Suppression
+    calibration: Calibration | None = None
+    held_out: list[str] = field(default_factory=list)  # fingerprints of the images set aside for validation
+
+    def __post_init__(self) -> None:
+        per_class = [
+            self.category_ids,
+            *([self.calibration.thresholds, self.calibration.curves] if self.calibration else []),
+        ]
+        if any(len(values) != len(self.classes) for values in per_class):
+            raise ValueError("there must be one category id, threshold and curve for each class")
+
+    def thresholds(self, override: float | None = None) -> ndarray:
+        if override is None and self.calibration:
+            return np.array(self.calibration.thresholds)
+        if override is not None and not 0 <= override <= 1:
+            raise ValueError(f"threshold must be from 0 to 1, not {override}")
+        return np.full(len(self.classes), DEFAULT_THRESHOLD if override is None else override)

@@ -1,0 +1,70 @@
+"""Running a network on a batch, through to boxes after NMS."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from varifocal import ops
+from varifocal.inference.card import Suppression
+from varifocal.inference.folding import folded
+from varifocal.inference.preprocessing import Prepared
+from varifocal.models.heads.dense import Candidates
+from varifocal.models.network import Network
+
+Found = tuple[ndarray, ndarray, ndarray]  # boxes in the resized image, scores and labels
+
+
+class TorchRunner:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.device = next(network.parameters()).device
+        self.batch_pixels = 700_000 if self.device.type == "cpu" else 8_000_000
+
+    @cached_property
+    def fast(self) -> Network:
+        with torch.inference_mode(False):
+            return folded(self.network)
+
+    def as_tensor(self, batch: Sequence[Prepared]) -> Tensor:
+        values = np.stack([image.values for image in batch]) if len(batch) > 1 else batch[0].values[None]
+        return torch.from_numpy(values).to(self.device).permute(0, 3, 1, 2)
+
+    @torch.inference_mode()
+    def __call__(self, batch: Sequence[Prepared], settings: Suppression, threshold: float) -> list[Found]:
+        head = self.fast.head
+        # A candidate below the threshold can only suppress others below it, so it need not be decoded.
+        min_score = settings.min_score if head.raises_scores else max(settings.min_score, threshold - 1e-6)
+        candidates = head.decode(self.fast(self.as_tensor(batch)), min_score, settings.per_level)
+        found = []
+        for image, own in zip(batch, per_image(candidates, batch, settings)):
+            kept, scores = suppress(own, settings)
+            found.append((own.boxes[kept].numpy(), scores.numpy(), own.labels[kept].numpy()))
+        return found
+
+
+def per_image(candidates: Candidates, batch: Sequence[Prepared], settings: Suppression) -> list[Candidates]:
+    """Each image's candidates on the CPU, clipped to the image."""
+    columns = [column.numpy(force=True) for column in candidates if column is not None]
+    limits = np.array([image.resized * 2 for image in batch], np.float32)
+    boxes = columns[1] = columns[1].clip(0, limits[columns[0]])
+    if settings.drop_empty:
+        solid = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+        columns = [column[solid] for column in columns]
+    ends = np.searchsorted(columns[0], np.arange(len(batch) + 1)).tolist()
+    return [Candidates(*(torch.from_numpy(c[start:stop]) for c in columns)) for start, stop in pairwise(ends)]
+
+
+def suppress(own: Candidates, settings: Suppression) -> tuple[Tensor, Tensor]:
+    """The indices kept, and their final scores."""
+    boxes, scores, labels, limit = own.boxes, own.scores, own.labels, settings.max_detections
+    if settings.method == "soft":
+        return ops.soft_nms(boxes, scores, labels, max_detections=limit)
+    if settings.method == "iou-guided" and own.ious is not None:
+        return ops.iou_guided_nms(boxes, scores, own.ious, settings.iou, labels, max_detections=limit)
+    kept = ops.batched_nms(boxes, scores, labels, settings.iou, max_detections=limit)
+    return kept, scores[kept]

@@ -1,0 +1,64 @@
+"""One training example from one image."""
+
+import math
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy import ndarray
+
+from varifocal.inference.card import Preprocessing
+from varifocal.inference.preprocessing import SIZE_MULTIPLE, normalised, padded, resized
+from varifocal.overlaps import areas
+from varifocal.records import Split
+
+ZOOM = 1.3  # at most, in and out
+MIN_VISIBLE = 0.3  # an object cut down to less is neither taught nor punished
+TONE = 0.15
+
+
+class Example(NamedTuple):
+    values: ndarray  # [H, W, 3]: uint8 pixels at first, and normalised in the end
+    boxes: ndarray
+    labels: ndarray
+    crowd: ndarray  # for each box, whether it only marks a region to ignore
+
+
+def canvas_for(split: Split, settings: Preprocessing) -> tuple[int, int]:
+    """The typical shape of the resized images."""
+    scales = np.array([settings.scale(size) for size in split.sizes.tolist()])
+    width, height = np.exp(np.log(split.sizes * scales[:, None]).mean(0))
+    return max(2, round(width / SIZE_MULTIPLE)) * SIZE_MULTIPLE, max(2, round(height / SIZE_MULTIPLE)) * SIZE_MULTIPLE
+
+
+def whole(source: Example, size: tuple[int, int], settings: Preprocessing) -> Example:
+    """Just as in prediction."""
+    scaled = tuple(max(1, int(side * settings.scale(size) + 0.5)) for side in size)
+    values = padded(normalised(resized(source.values, (scaled[0], scaled[1])), settings))
+    return source._replace(values=values, boxes=source.boxes * np.tile(np.divide(scaled, size), 2))
+
+
+def jittered(
+    source: Example, size: tuple[int, int], settings: Preprocessing, canvas: tuple[int, int], rng: np.random.Generator
+) -> Example:
+    """Zoomed, moved and toned at random, on a canvas that it fills where it can."""
+    scale = settings.scale(size) * math.exp(rng.uniform(-1, 1) * math.log(ZOOM))
+    width, height = (max(1, round(side * scale)) for side in size)
+    left, top = (round(rng.uniform(0, 1) * (room - side)) for room, side in zip(canvas, (width, height)))
+    x, y = max(left, 0), max(top, 0)
+    crop = resized(source.values, (width, height))[y - top : canvas[1] - top, x - left : canvas[0] - left]
+    gains = np.exp(rng.uniform(-TONE, TONE) + rng.uniform(-TONE, TONE, 3) / 4)
+    tones = (255 * np.linspace(0, 1, 256)[:, None] ** math.exp(rng.uniform(-TONE, TONE)) * gains).clip(0, 255)
+    below, right = canvas[1] - y - crop.shape[0], canvas[0] - x - crop.shape[1]
+    values = cv2.copyMakeBorder(normalised(crop, settings, tones), y, below, x, right, cv2.BORDER_CONSTANT)
+
+    moved = source.boxes * np.tile(np.divide((width, height), size), 2) + [left, top, left, top]
+    boxes = moved.clip(0, canvas * 2)
+    visible = areas(boxes) / areas(moved)
+    keep = visible > 0
+    return Example(values, boxes[keep], source.labels[keep], (source.crowd | (visible < MIN_VISIBLE))[keep])
+
+
+def mirrored(source: Example, size: tuple[int, int]) -> Example:
+    boxes = source.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[0], 0, size[0], 0]
+    return source._replace(values=cv2.flip(source.values, 1), boxes=boxes)
