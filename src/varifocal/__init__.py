@@ -1,1 +1,51 @@
 """Dense object detection with fast, exact Focal and Varifocal losses."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from varifocal.data.checks import check
+    from varifocal.data.conversion import convert
+    from varifocal.data.loading import load_dataset
+    from varifocal.inference.detector import Detector
+    from varifocal.inference.export import export
+    from varifocal.inference.importing import import_checkpoint
+    from varifocal.inference.loading import load
+    from varifocal.inference.predict_files import predict
+    from varifocal.models.network import create
+    from varifocal.records import DataError, Detections
+    from varifocal.scoring import evaluate
+    from varifocal.training.train import train
+
+# Each name is imported on first use, so that the losses and the data commands start without the rest.
+_HOMES = {
+    "DataError": "records",
+    "Detections": "records",
+    "Detector": "inference.detector",
+    "check": "data.checks",
+    "convert": "data.conversion",
+    "create": "models.network",
+    "evaluate": "scoring",
+    "export": "inference.export",
+    "import_checkpoint": "inference.importing",
+    "load": "inference.loading",
+    "load_dataset": "data.loading",
+    "predict": "inference.predict_files",
+    "train": "training.train",
+}
+__all__ = [
+    "DataError", "Detections", "Detector", "check", "convert", "create", "evaluate", "export",
+    "import_checkpoint", "load", "load_dataset", "predict", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("assign", "kernels", "losses", "ops"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "assign", "kernels", "losses", "ops"]

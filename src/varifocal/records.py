@@ -63,6 +63,11 @@ class Split:
     def box_images(self) -> ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
+    def sample(self, count: int) -> "Split":
+        """The same `count` images each time, at least one of them with a box if any has one."""
+        order = np.random.default_rng(0).permutation(len(self))
+        return self.subset(np.sort(np.roll(order, -np.argmax(np.diff(self.starts)[order] > 0))[:count]))
+
     def subset(self, images: Sequence[int] | ndarray) -> "Split":
         images = np.asarray(images, np.int64)
         counts = np.diff(self.starts)[images]

@@ -11,24 +11,28 @@ from varifocal.records import CROWD, DIFFICULT, Split
 
 
 def _sized(boxes: ndarray) -> ndarray:
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
+    # Rounding recovers the sizes as a COCO file wrote them, which decides an IoU right on a threshold.
+    return np.hstack([boxes[:, :2], (boxes[:, 2:] - boxes[:, :2]).round(9)])
 
 
 def run_coco(split: Split, classes: int, found: Scored) -> hotcoco.COCOeval:
     """Everything is numbered afresh from 1, because COCO's evaluators take an id of 0 for no match."""
-    images = [{"id": i, "file_name": "", "width": w, "height": h} for i, (w, h) in enumerate(split.sizes.tolist(), 1)]
+    # The order of the ids settles ties between equal scores.
+    numbers = np.array(split.ids).argsort(kind="stable").argsort() + 1
+    sizes = zip(numbers.tolist(), split.sizes.tolist())
+    images = [{"id": number, "file_name": "", "width": width, "height": height} for number, (width, height) in sizes]
     categories = [{"id": label + 1, "name": str(label)} for label in range(classes)]
     truth = hotcoco.COCO.from_arrays(
         images,
         categories,
-        split.box_images() + 1,
+        numbers[split.box_images()],
         split.labels.astype(np.int64) + 1,
         _sized(split.boxes),
         # An area past every size range makes a box neither needed nor wrong to find, as VOC has `difficult`.
         area=np.where(split.kinds == DIFFICULT, 1e11, split.areas),
         iscrowd=split.kinds == CROWD,
     )
-    rows = np.column_stack([found.images + 1, _sized(found.boxes), found.scores, found.labels + 1])
+    rows = np.column_stack([numbers[found.images], _sized(found.boxes), found.scores, found.labels + 1])
     evaluation = hotcoco.COCOeval(truth, truth.load_res(rows if len(rows) else []), "bbox")
     params = evaluation.params
     params.max_dets = [1, 10, detection_limit(split)]

@@ -21,7 +21,7 @@ class Preprocessing:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     short_side: int | None = None  # a second limit
-    resize: Literal["area", "mmdetection", "torchvision"] = "area"
+    resize: Literal["halving", "mmdetection", "torchvision"] = "halving"
     levels: Levels | None = None
 
     def __post_init__(self) -> None:
@@ -31,6 +31,11 @@ class Preprocessing:
 
     def scale(self, size: tuple[int, int]) -> float:
         return min(self.long_side / max(size), (self.short_side or self.long_side) / min(size))
+
+    def resized(self, size: tuple[int, int]) -> tuple[int, int]:
+        rounding = 0 if self.resize == "torchvision" else 0.5
+        width, height = (max(1, int(side * self.scale(size) + rounding)) for side in size)
+        return width, height
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from numpy import ndarray
 
 from varifocal.data.images import Picture
 from varifocal.inference import tiling
-from varifocal.inference.card import Card, Suppression
-from varifocal.inference.preprocessing import Prepared, Source, prepare, to_picture
+from varifocal.inference.card import Card
+from varifocal.inference.preprocessing import Prepared, Source, padded_shape, prepare, to_picture
 from varifocal.inference.torch_runner import Found, TorchRunner
 from varifocal.models.network import Network
 from varifocal.prefetch import prefetched
@@ -24,7 +24,7 @@ MAX_BATCH = 16
 class Runner(Protocol):
     batch_pixels: int
 
-    def __call__(self, batch: Sequence[Prepared], settings: Suppression, threshold: float) -> list[Found]: ...
+    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,13 +104,12 @@ class Detector:
 
     def _fits(self, batch: list[Prepared], image: Prepared) -> bool:
         """Only equal shapes share a batch, as more padding would change an image's detections."""
-        height, width, _ = shape = image.values.shape
-        return shape == batch[0].values.shape and len(batch) < min(
-            self.runner.batch_pixels // (height * width), MAX_BATCH
-        )
+        height, width = shape = padded_shape(image.pixels)
+        room = min(self.runner.batch_pixels // (height * width), MAX_BATCH)
+        return shape == padded_shape(batch[0].pixels) and len(batch) < room
 
     def _run(self, batch: list[Prepared], thresholds: ndarray) -> Iterator[Detections]:
-        for image, (boxes, scores, labels) in zip(batch, self.runner(batch, self.card.suppression, thresholds.min())):
+        for image, (boxes, scores, labels) in zip(batch, self.runner(batch, self.card, thresholds.min())):
             keep, original = scores >= thresholds[labels], np.array(image.original * 2, np.float32)
             boxes = np.minimum(boxes[keep] * (original / np.array(image.resized * 2, np.float32)), original)
             yield self._detections(boxes, scores[keep], labels[keep], image.original)

@@ -1,6 +1,7 @@
 """From whatever a caller has to the array that a network takes."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -18,9 +19,12 @@ Source = str | os.PathLike[str] | Image.Image | ndarray | torch.Tensor | Picture
 
 
 class Prepared(NamedTuple):
-    values: ndarray  # [H, W, 3], float32, normalised and padded
-    resized: tuple[int, int]  # the width and height before padding
-    original: tuple[int, int]
+    pixels: ndarray  # [H, W, 3], resized RGB of 0..255
+    original: tuple[int, int]  # width and height
+
+    @property
+    def resized(self) -> tuple[int, int]:
+        return self.pixels.shape[1], self.pixels.shape[0]
 
 
 def to_picture(source: Any, settings: Preprocessing, *, whole: bool = False) -> Picture:
@@ -28,7 +32,7 @@ def to_picture(source: Any, settings: Preprocessing, *, whole: bool = False) -> 
         return source
     if isinstance(source, str | os.PathLike):
         # At twice the final size, a reduced JPEG gives all but the same detections as a whole one.
-        reduced = settings.resize == "area" and not whole
+        reduced = settings.resize == "halving" and not whole
         return images.read_image(source, settings.levels, long_side=2 * settings.long_side if reduced else None)
     if isinstance(source, Image.Image):
         return images.from_pillow(source, settings.levels)
@@ -52,23 +56,31 @@ def resized(pixels: ndarray, size: tuple[int, int]) -> ndarray:
 
 def normalised(pixels: ndarray, settings: Preprocessing, tones: ndarray | None = None) -> ndarray:
     """`tones` is [256, 3], and replaces each value on the way."""
+    if pixels.dtype != np.uint8:
+        return (pixels - np.float32(settings.mean)) / np.float32(settings.std)
     tones = np.arange(256)[:, None] if tones is None else tones
     return cv2.LUT(pixels, ((tones - settings.mean) / np.array(settings.std)).astype(np.float32)[None])
 
 
-def padded(values: ndarray) -> ndarray:
-    below, right = (-side % SIZE_MULTIPLE for side in values.shape[:2])
-    return cv2.copyMakeBorder(values, 0, below, 0, right, cv2.BORDER_CONSTANT) if below or right else values
+def padded_shape(values: ndarray) -> tuple[int, int]:
+    height, width = (side + -side % SIZE_MULTIPLE for side in values.shape[:2])
+    return height, width
+
+
+def stacked(images: Sequence[ndarray]) -> torch.Tensor:
+    """Normalised [H, W, 3] images as one channels-last batch, padded to the largest."""
+    batch = np.zeros((len(images), *np.max([padded_shape(image) for image in images], 0), 3), np.float32)
+    for target, image in zip(batch, images):
+        target[: image.shape[0], : image.shape[1]] = image
+    return torch.from_numpy(batch).permute(0, 3, 1, 2)
 
 
 def prepare(source: Source, settings: Preprocessing) -> Prepared:
     pixels, original = to_picture(source, settings)
-    rounding = 0 if settings.resize == "torchvision" else 0.5
-    width, height = (max(1, int(side * settings.scale(original) + rounding)) for side in original)
+    width, height = settings.resized(original)
     if settings.resize == "torchvision":
-        whole = torch.from_numpy(normalised(pixels, settings)).permute(2, 0, 1)[None]
-        values = torch.nn.functional.interpolate(whole, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
+        whole = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
+        pixels = torch.nn.functional.interpolate(whole, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
     else:
-        resize = resized if settings.resize == "area" else cv2.resize
-        values = normalised(resize(pixels, (width, height)), settings)
-    return Prepared(padded(values), (width, height), original)
+        pixels = (resized if settings.resize == "halving" else cv2.resize)(pixels, (width, height))
+    return Prepared(pixels, original)

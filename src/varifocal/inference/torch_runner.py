@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from varifocal import ops
-from varifocal.inference.card import Suppression
+from varifocal.inference.card import Card, Suppression
 from varifocal.inference.folding import folded
-from varifocal.inference.preprocessing import Prepared
+from varifocal.inference.preprocessing import Prepared, normalised, stacked
 from varifocal.models.heads.dense import Candidates
 from varifocal.models.network import Network
 
@@ -30,18 +31,17 @@ class TorchRunner:
         with torch.inference_mode(False):
             return folded(self.network)
 
-    def as_tensor(self, batch: Sequence[Prepared]) -> Tensor:
-        values = np.stack([image.values for image in batch]) if len(batch) > 1 else batch[0].values[None]
-        return torch.from_numpy(values).to(self.device).permute(0, 3, 1, 2)
+    def raw(self, batch: Sequence[Prepared], card: Card) -> Any:
+        return self.fast(stacked([normalised(image.pixels, card.preprocessing) for image in batch]).to(self.device))
 
     @torch.inference_mode()
-    def __call__(self, batch: Sequence[Prepared], settings: Suppression, threshold: float) -> list[Found]:
-        head = self.fast.head
+    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
+        head, settings = self.fast.head, card.suppression
         # A candidate below the threshold can only suppress others below it, so it need not be decoded.
         min_score = settings.min_score if head.raises_scores else max(settings.min_score, threshold - 1e-6)
-        candidates = head.decode(self.fast(self.as_tensor(batch)), min_score, settings.per_level)
+        candidates = head.decode(self.raw(batch, card), min_score, settings.per_level)
         found = []
-        for image, own in zip(batch, per_image(candidates, batch, settings)):
+        for own in per_image(candidates, batch, settings):
             kept, scores = suppress(own, settings)
             found.append((own.boxes[kept].numpy(), scores.numpy(), own.labels[kept].numpy()))
         return found

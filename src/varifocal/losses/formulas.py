@@ -39,7 +39,7 @@ def quality_focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]
     gap = not_q * p - q * not_p
     miss = nonzero(where(gap < 0.0, -gap, gap))
     weight = power(miss, log(miss), beta)
-    return weight * entropy, weight * gap + beta * (gap / miss) * (weight / miss * (p * not_p * entropy))
+    return weight * entropy, weight * (gap + beta * (gap / miss * (p * not_p * entropy / miss)))
 
 
 def matchability(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:

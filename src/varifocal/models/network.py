@@ -88,6 +88,7 @@ class Network(nn.Module):
             # torchvision takes P6 from C5 only in its second RetinaNet, the one with normalised towers.
             extend_backbone=switches.get("norm", False) if torchvision else family.extend_backbone,
             relu_between=torchvision or family.relu_between,
+            norm=not self.large,
         )
         self.head = head
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

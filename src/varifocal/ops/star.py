@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from varifocal import kernels
+from varifocal.kernels.pointwise_torch import require
 
 
 def star_conv2d(features: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ def star_conv2d_at(features: Tensor, distances: Tensor, weight: Tensor, cells: T
     _check(features, distances, weight)
     if cells.ndim != 1 or cells.dtype != torch.int64:
         raise TypeError(f"cells must be int64 with one axis, not {cells.dtype} of shape {tuple(cells.shape)}")
-    # index_select also refuses cells that are out of range, which the kernels rely on.
+    require((cells >= 0) & (cells < distances.numel() // 4), "cells must be indices into B*H*W")
     return _convolve(features, distances.permute(0, 2, 3, 1).reshape(-1, 4).index_select(0, cells), weight, cells)
 
 
@@ -76,13 +77,14 @@ def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor
     features, distances = features.to(working), distances.to(working)
     matrix = weight.to(working).permute(2, 3, 1, 0).flatten(0, 2)
     if torch.compiler.is_compiling():
-        backend = "numba" if features.is_cpu and working == torch.float32 else "torch"
+        portable = torch.compiler.is_exporting()  # an exported graph must run without this package
+        backend = "numba" if features.is_cpu and working == torch.float32 and not portable else "torch"
     else:
         backend = kernels.backend_for(features)
     every_cell = cells is None
     if cells is None:
-        cells = torch.arange(len(distances), device=features.device)
-    if not (features.numel() and matrix.numel() and len(cells)):
+        cells = torch.arange(distances.shape[0], device=features.device)
+    if not (features.numel() and matrix.numel() and cells.numel()):
         attached = features.sum() + distances.sum() + matrix.sum()
         return (0 * attached).expand(len(cells), len(weight)).to(result).contiguous()
     if backend != "torch":

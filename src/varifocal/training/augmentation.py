@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.inference.card import Preprocessing
-from varifocal.inference.preprocessing import SIZE_MULTIPLE, normalised, padded, resized
+from varifocal.inference.preprocessing import SIZE_MULTIPLE, normalised, resized
 from varifocal.overlaps import areas
 from varifocal.records import Split
 
@@ -33,8 +33,8 @@ def canvas_for(split: Split, settings: Preprocessing) -> tuple[int, int]:
 
 def whole(source: Example, size: tuple[int, int], settings: Preprocessing) -> Example:
     """Just as in prediction."""
-    scaled = tuple(max(1, int(side * settings.scale(size) + 0.5)) for side in size)
-    values = padded(normalised(resized(source.values, (scaled[0], scaled[1])), settings))
+    scaled = settings.resized(size)
+    values = normalised(resized(source.values, scaled), settings)
     return source._replace(values=values, boxes=source.boxes * np.tile(np.divide(scaled, size), 2))
 
 

@@ -13,7 +13,7 @@ from varifocal.assign import Truth
 from varifocal.console import say
 from varifocal.data.images import read_image
 from varifocal.inference.card import Preprocessing
-from varifocal.inference.preprocessing import resized
+from varifocal.inference.preprocessing import padded_shape, resized, stacked
 from varifocal.records import CROWD, DataError, Split
 from varifocal.training import augmentation
 from varifocal.training.augmentation import Example
@@ -45,17 +45,13 @@ class Batches:
         """Some of the places in a step's batch; processes and accumulated passes each take their own."""
         epoch, within = divmod(step, self.steps_per_epoch)
         paths, examples = zip(*(self._example(epoch, within * self.batch_size + slot) for slot in slots))
-        extents = np.array([example.values.shape[1::-1] for example in examples])
-        values = np.zeros((len(examples), *extents.max(0)[::-1], 3), np.float32)
-        for target, example, (width, height) in zip(values, examples, extents):
-            target[:height, :width] = example.values
         truth = Truth.of(
             [torch.from_numpy(example.boxes[~example.crowd]) for example in examples],
             [torch.from_numpy(example.labels[~example.crowd]) for example in examples],
-            extents=torch.from_numpy(extents).float(),
+            extents=torch.tensor([padded_shape(example.values)[::-1] for example in examples]).float(),
             crowds=[torch.from_numpy(example.boxes[example.crowd]) for example in examples],
         )
-        return Batch(torch.from_numpy(values).permute(0, 3, 1, 2), truth, list(paths))
+        return Batch(stacked([example.values for example in examples]), truth, list(paths))
 
     def _example(self, epoch: int, position: int) -> tuple[str, Example]:
         image, pixels = self._next_readable(self._order(epoch), position)

@@ -15,6 +15,10 @@ from varifocal.training.batches import Batch
 from varifocal.training.processes import Processes
 from varifocal.training.settings import Settings
 
+# Multiples of the learning rate under AdamW, which moves every weight about equally fast.
+BACKBONE_RATE = 0.3  # trained weights need less change
+CLASS_RATE = 5.0  # a 1x1 class layer has few weights with which to move its logits far
+
 
 def rate_factor(settings: Settings, step: int, progress: float) -> float:
     """The share of the full learning rate. A very short run warms up over its first tenth."""
@@ -26,14 +30,16 @@ def rate_factor(settings: Settings, step: int, progress: float) -> float:
     return (0.1 + 0.9 * warm) * decay
 
 
-def _optimizer(network: Network, settings: Settings) -> torch.optim.Optimizer:
+def _optimizer(network: Network, settings: Settings, from_weights: bool) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    rates = dict.fromkeys(network.backbone.modules(), BACKBONE_RATE) if from_weights else {}
+    rates |= {layer: CLASS_RATE for layer, _ in network.head.class_layers() if layer.kernel_size == (1, 1)}
     for module in network.modules():
         for name, parameter in module.named_parameters(recurse=False):
             if settings.optimizer == "sgd":  # as VarifocalNet was published
-                rate, decays = 2 if name == "bias" and isinstance(module, nn.Conv2d) else 1, name != "bias"
+                rate, decays = 2.0 if name == "bias" and isinstance(module, nn.Conv2d) else 1.0, name != "bias"
             else:
-                rate, decays = 1, parameter.ndim > 1
+                rate, decays = rates.get(module, 1.0), parameter.ndim > 1
             if parameter.requires_grad:
                 groups.setdefault((rate, decays * settings.weight_decay), []).append(parameter)
     listed = [{"params": members, "rate": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
@@ -43,12 +49,13 @@ def _optimizer(network: Network, settings: Settings) -> torch.optim.Optimizer:
 
 
 class Learner:
-    def __init__(self, network: Network, settings: Settings, processes: Processes) -> None:
+    def __init__(self, network: Network, settings: Settings, processes: Processes, *, from_weights: bool) -> None:
         self.settings, self.device = settings, processes.device
+        network.backbone.freeze(early_layers=from_weights, statistics=from_weights and network.large)
         self.network = network.to(self.device).train()
         self.parallel = DistributedDataParallel(network) if processes.count > 1 else None
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
-        self.optimizer = _optimizer(network, settings)
+        self.optimizer = _optimizer(network, settings, from_weights)
         self.scaler = torch.amp.GradScaler(self.device.type, 1024, enabled=settings.precision == "float16")
         self._trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         pairs = zip(network.parameters(), self.average.parameters())

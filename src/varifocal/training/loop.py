@@ -62,9 +62,7 @@ class Loop:
             "flip": settings.flip,
         }
         self.batches = Batches(train, plan.card.preprocessing, **options)  # type: ignore[arg-type]
-        # Shuffled, so that any first part is a fair sample; and labelled images first, so that it has objects.
-        order = np.random.default_rng(0).permutation(len(val))
-        self.val = val.subset(np.roll(order, -np.argmax(np.diff(val.starts)[order] > 0)))
+        self.val = val
         self.total_steps = min(settings.steps or math.inf, (settings.epochs or math.inf) * self.batches.steps_per_epoch)
         self.budget = 60 * (settings.minutes or math.inf)
 
@@ -157,15 +155,15 @@ class Loop:
         count = history.validation_images or int(min(len(self.val), max(affordable, MIN_VALIDATION_IMAGES)))
         for buffer in average.buffers() if processes.count > 1 else ():
             torch.distributed.broadcast(buffer, 0)
-        share, own = np.arange(count)[processes.rank :: processes.count], {}
-        for image, each in detect(Detector(TorchRunner(average), card), self.val.subset(share)):
+        val, share, own = self.val.sample(count), np.arange(count)[processes.rank :: processes.count], {}
+        for image, each in detect(Detector(TorchRunner(average), card), val.subset(share)):
             if self.interruption.signal:
                 break
             own[int(share[image])] = each
         by_image = {image: each for part in processes.gather(own) for image, each in part.items()}
         if self._should_stop():
             return
-        split, found = readable(self.val, by_image)
+        split, found = readable(val, by_image)
         figures = (
             self._position()
             | {"images": len(split)}

@@ -134,14 +134,14 @@ def _levels(split: Split) -> Levels | None:
 
 def _batch_size(size: int, images: int, processes: Processes) -> int:
     """For each process. On a CPU, more steps of fewer images learn faster."""
-    pixels, most = (700_000, 8) if processes.device.type == "cpu" else (7_000_000, 16)
-    return max(2, min(round(pixels / size**2), most, images // processes.count))
+    pixels, most = (400_000, 8) if processes.device.type == "cpu" else (7_000_000, 16)
+    return max(2, min(max(round(pixels / size**2), 4), most, images // processes.count))
 
 
 def _learning_rate(settings: Settings, network: Network, batch_size: int) -> float:
     if settings.optimizer == "sgd":
         return 0.01 * batch_size / 16
-    return (2e-4 if network.large else 2e-3) * math.sqrt(batch_size / 8)
+    return (4e-4 if network.large else 2e-3) * math.sqrt(batch_size / 8)
 
 
 def _precision(device: torch.device) -> Any:

@@ -1,6 +1,7 @@
 """The processes of a run: one, or as many as `torchrun` started."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,7 +66,11 @@ def joined(device_name: str | None) -> Iterator[Processes]:
     if not started:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
     try:
-        yield Processes(device, distributed.get_rank(), distributed.get_world_size())
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Grad strides do not match"
+            )  # said of 1x1 kernels, where it means nothing
+            yield Processes(device, distributed.get_rank(), distributed.get_world_size())
     finally:
         if not started:
             distributed.destroy_process_group()

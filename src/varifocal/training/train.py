@@ -10,19 +10,23 @@ import torch
 
 from varifocal.data import load_dataset
 from varifocal.data.checks import quick_checks
+from varifocal.evaluation.evaluate import score_detector
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import load
 from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.network import Network
 from varifocal.records import Dataset, Split
+from varifocal.report.page import write_report
 from varifocal.training import run_folder
 from varifocal.training.interruption import Interruption
 from varifocal.training.learner import Learner
-from varifocal.training.loop import Loop
+from varifocal.training.loop import MIN_VALIDATION_IMAGES, Loop
 from varifocal.training.planning import make_plan, train_and_val
 from varifocal.training.processes import Processes, joined
 from varifocal.training.run_folder import History, Plan
 from varifocal.training.settings import Settings, gather
+
+REPORT_SECONDS = 8  # for predicting
 
 
 def train(
@@ -60,8 +64,7 @@ def train(
             plan, network = make_plan(settings, dataset, train_split, val_split if is_held_out else None, processes)
         if not history.finished:
             _announce(dataset, train_split, val_split, plan, processes)
-            network.backbone.freeze(early_layers=plan.from_weights, statistics=plan.from_weights and network.large)
-            learner = Learner(network, plan.settings, processes)
+            learner = Learner(network, plan.settings, processes, from_weights=plan.from_weights)
             if saved:
                 learner.restore(saved[0])
                 saved[0].clear()
@@ -113,7 +116,11 @@ def _learn(loop: Loop, data: str | os.PathLike[str]) -> None:
 
 
 def _report(detector: Detector, val: Split, history: History, folder: Path) -> None:
-    pass
+    """On as many images as fit in a few seconds."""
+    affordable = REPORT_SECONDS * history.validation_images / max(history.validation_seconds, 1e-3)
+    sample = val.sample(int(max(affordable, MIN_VALIDATION_IMAGES)))
+    evaluation = score_detector(detector, detector.classes, sample, "val")
+    write_report(evaluation, folder / run_folder.REPORT, epochs=history.epochs, validations=history.validations)
 
 
 def _shared(detector: Detector | None, processes: Processes) -> Detector:

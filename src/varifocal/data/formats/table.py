@@ -171,7 +171,7 @@ def _grouped(value: str, mark: str) -> bool:
     return bool(re.fullmatch(rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}", value))
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return "'" + text if _FORMULA.match(text) else text
 
 
@@ -190,6 +190,6 @@ def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
                 start, rows = [image, *split.sizes[index].tolist()], split.rows(index)
                 for box, label, kind in zip(split.boxes[rows].round(4).tolist(), split.labels[rows], split.kinds[rows]):
                     flags = int(kind == DIFFICULT), int(kind == CROWD)
-                    writer.writerow([*start, _escaped(dataset.classes[label]), *box, *flags])
+                    writer.writerow([*start, escaped(dataset.classes[label]), *box, *flags])
                 if rows.start == rows.stop:
                     writer.writerow(start + [""] * 7)

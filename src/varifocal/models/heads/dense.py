@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from varifocal.assign import Truth
 from varifocal.losses import prior_bias
+from varifocal.losses.arguments import widened
 
 
 class Grid(NamedTuple):
@@ -106,8 +107,8 @@ def at(values: Tensor, places: Tensor) -> Tensor:
 
 
 def joined(levels: Sequence[Tensor], width: int) -> Tensor:
-    """Maps of [B, anchors * width, H, W] as one float32 [B, N, width]."""
-    return torch.cat([level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width) for level in levels], 1).float()
+    """Maps of [B, anchors * width, H, W] as one [B, N, width], in full precision."""
+    return widened(torch.cat([level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width) for level in levels], 1))
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, bias: float | None = 0.0) -> nn.Conv2d:
@@ -118,11 +119,18 @@ def conv(inputs: int, outputs: int, kernel: int = 3, bias: float | None = 0.0) -
     return layer
 
 
+class GroupNorm(nn.GroupNorm):
+    """Unlike PyTorch's, it accepts a group of one value, as a narrow head has on a 1x1 level."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.group_norm(features, self.num_groups, self.weight, self.bias, self.eps)
+
+
 def tower(width: int, depth: int, *, norm: bool = True, bias: bool = False) -> nn.Sequential:
     def block() -> nn.Sequential:
         layers: dict[str, nn.Module] = {"conv": conv(width, width, bias=0.0 if bias or not norm else None)}
         if norm:
-            layers["gn"] = nn.GroupNorm(math.gcd(32, width), width)
+            layers["gn"] = GroupNorm(math.gcd(32, width), width)
         return nn.Sequential(OrderedDict(layers, relu=nn.ReLU(inplace=True)))
 
     return nn.Sequential(*(block() for _ in range(depth)))

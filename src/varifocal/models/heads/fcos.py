@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from varifocal import assign, boxes
 from varifocal.assign import Truth
 from varifocal.losses import giou_loss, iou_loss, prior_bias, sigmoid_cross_entropy
+from varifocal.losses.arguments import widened
 from varifocal.models.heads.dense import DenseHead, Grid, at, conv, joined, tower
 from varifocal.models.heads.objective import ClassLoss, Positives, centerness, weighted_mean
 
@@ -43,7 +44,7 @@ class FCOSHead(DenseHead):
 
     def forward(self, maps: Sequence[Tensor]) -> Raw:
         for_classes, for_boxes = [self.class_tower(m) for m in maps], [self.box_tower(m) for m in maps]
-        outputs = [self.regress(level).float() for level in for_boxes]
+        outputs = [widened(self.regress(level)) for level in for_boxes]
         if self.scales is None:
             distances = [output.relu() * stride for output, stride in zip(outputs, self.strides)]
         else:

@@ -25,8 +25,9 @@ IOU_AWARE_LOSSES = ("quality-focal", "varifocal")
 
 
 def summed_over_processes(value: Tensor) -> Tensor:
+    """A loss taken without gradients stays local, so that one process can look at it alone."""
     total = value.detach().to(torch.float32, copy=True)
-    if distributed.is_available() and distributed.is_initialized():
+    if torch.is_grad_enabled() and distributed.is_available() and distributed.is_initialized():
         distributed.all_reduce(total)
     return total
 
@@ -44,6 +45,7 @@ class Positives(NamedTuple):
     boxes: Tensor  # [P, 4], the true ones
     labels: Tensor  # [B, N], for every location
     count: Tensor  # the normaliser N+
+    weights: Tensor | None = None  # [P], with mean 1
 
     @classmethod
     def of(cls, matched: Tensor, truth: Truth, classes: int) -> "Positives":
@@ -53,6 +55,17 @@ class Positives(NamedTuple):
         labels.view(-1)[places] = truth.labels[objects]
         count = normaliser(torch.ones_like(places))
         return cls(places, places % matched.shape[1], objects, truth.boxes[objects], labels, count)
+
+    def balanced(self, truth: Truth, classes: int) -> "Positives":
+        """Weighted so that each class in the batch counts alike, and each object within its class."""
+        class_sizes = summed_over_processes(truth.labels.bincount(minlength=classes))
+        weights = 1 / (self.objects.bincount()[self.objects] * class_sizes[truth.labels[self.objects]])
+        return self._replace(weights=weights * self.count / normaliser(weights))
+
+    def spread(self, values: Tensor, elsewhere: float) -> Tensor:
+        """[B, N], from a value for each positive."""
+        dense = values.new_full((self.labels.numel(),), elsewhere)
+        return dense.index_copy_(0, self.places, values).view_as(self.labels)
 
 
 @dataclass(frozen=True)
@@ -78,19 +91,21 @@ class ClassLoss:
                 total = total + losses.pisa_regression_loss(true, box_losses, reduction="sum")
             else:
                 weights = losses.iou_balanced_weights(ious, terms)
-            total = total + ((weights - 1) * terms).sum()
+            total = total + ((weights - 1) * terms * (1 if positives.weights is None else positives.weights)).sum()
         return total / positives.count
 
     def elementwise(self, logits: Tensor, positives: Positives, ious: Tensor, reduction: str) -> Tensor:
-        labels = positives.labels
-        if self.predicts_iou:
-            quality = logits.new_zeros(labels.shape)
-            quality.view(-1)[positives.places] = ious
-            if self.name == "varifocal":
-                return losses.varifocal_loss(logits, labels, self.alpha, self.gamma, reduction, quality=quality)
-            return losses.quality_focal_loss(logits, labels, self.gamma, reduction, quality=quality)
-        weight = _inverse_frequencies(labels, logits.shape[-1]) if self.name == "balanced-ce" else None
-        return losses.sigmoid_focal_loss(logits, labels, self.alpha, self.gamma, reduction, weight=weight)
+        labels, weight = positives.labels, None if positives.weights is None else positives.spread(positives.weights, 1)
+        if self.name == "balanced-ce":
+            weight = _inverse_frequencies(labels, logits.shape[-1])
+        if not self.predicts_iou:
+            return losses.sigmoid_focal_loss(logits, labels, self.alpha, self.gamma, reduction, weight=weight)
+        quality = positives.spread(ious, 0)
+        if self.name == "varifocal":
+            return losses.varifocal_loss(
+                logits, labels, self.alpha, self.gamma, reduction, quality=quality, weight=weight
+            )
+        return losses.quality_focal_loss(logits, labels, self.gamma, reduction, quality=quality, weight=weight)
 
 
 def _inverse_frequencies(labels: Tensor, classes: int) -> Tensor:

@@ -1,5 +1,6 @@
 """VarifocalNet (Zhang et al., 2021): a first box, star-shaped features on it, a refined box, an IoU-aware score."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from torch.nn import functional
 from varifocal import assign, boxes
 from varifocal.assign import Truth
 from varifocal.losses import giou_loss, prior_bias
-from varifocal.models.heads.dense import DenseHead, Grid, at, conv, joined, tower
+from varifocal.losses.arguments import widened
+from varifocal.models.heads.dense import DenseHead, Grid, GroupNorm, at, conv, joined, tower
 from varifocal.models.heads.objective import ClassLoss, Positives, weighted_mean
 from varifocal.ops import star_conv2d, star_conv2d_at
 
@@ -26,7 +28,7 @@ class Raw(NamedTuple):
 
 
 class VarifocalHead(DenseHead):
-    """As published; or, if `lite`, with one tower, 1x1 outputs, four levels and task-aligned assignment."""
+    """As published; or, if `lite`, with one tower, 1x1 outputs, four levels and balanced, task-aligned positives."""
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class VarifocalHead(DenseHead):
         self.regress = conv(width, 4)
         self.scales = nn.Parameter(torch.ones(len(self.strides)))
         self.class_star = conv(width, width, bias=None)
+        self.class_norm = GroupNorm(math.gcd(8, width), width) if lite else nn.Identity()
         self.classify = conv(width, classes, kernel, bias=prior_bias())
         if refine:
             self.refine_star = conv(width, width, bias=None)
@@ -62,13 +65,13 @@ class VarifocalHead(DenseHead):
         for level, (features, stride) in enumerate(zip(maps, self.strides)):
             for_boxes = self.box_tower(features)
             for_classes = for_boxes if self.class_tower is None else self.class_tower(features)
-            cells = self.reach * (self.scales[level] * self.regress(self.box_block(for_boxes)).float()).exp()
+            cells = self.reach * (self.scales[level] * widened(self.regress(self.box_block(for_boxes)))).exp()
             if self.star:
                 star = cells.detach().lerp(cells, STAR_GRADIENT) if cells.requires_grad else cells
                 sampled = star_conv2d(for_classes, star, self.class_star.weight)
             else:
                 star, sampled = torch.ones_like(cells), self.class_star(for_classes)
-            logits.append(self.classify(sampled.relu()))
+            logits.append(self.classify(self.class_norm(sampled).relu()))
             distances.append(cells * stride)
             stars.append(star)
             box_maps.append(for_boxes)
@@ -107,7 +110,7 @@ class VarifocalHead(DenseHead):
             needed, slots = (cells[:, None] + on_map * (down * width + across)).unique(return_inverse=True)
             hidden = star_conv2d_at(*operands, needed).relu().index_select(0, slots.flatten())
             hidden = (hidden * on_map.view(-1, 1)).view(-1, 9 * hidden.shape[1])
-        return functional.linear(hidden, self.refine.weight.permute(0, 2, 3, 1).flatten(1), self.refine.bias).float()
+        return widened(functional.linear(hidden, self.refine.weight.permute(0, 2, 3, 1).flatten(1), self.refine.bias))
 
     def _refinement_everywhere(self, raw: Raw) -> Tensor:
         hidden = [star_conv2d(*pair, self.refine_star.weight).relu() for pair in zip(raw.grid.maps, raw.stars)]
@@ -128,6 +131,8 @@ class VarifocalHead(DenseHead):
 
     def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
         positives = Positives.of(self.match(raw, truth), truth, raw.logits.shape[2])
+        if self.lite:  # small and rare objects have few positives, and a short training would never get to them
+            positives = positives.balanced(truth, raw.logits.shape[2])
         points = raw.grid.points()[positives.locations]
         stages = {"box": (1.5, at(raw.distances, positives.places))}
         if self.refines:
@@ -137,5 +142,7 @@ class VarifocalHead(DenseHead):
             predicted = boxes.around(points, distances)
             ious = boxes.iou(predicted.detach(), positives.boxes).clamp(min=boxes.EPS)
             box_losses = giou_loss(predicted, positives.boxes)
-            terms[name] = weight * weighted_mean(box_losses, ious)
+            terms[name] = weight * weighted_mean(
+                box_losses, ious if positives.weights is None else ious * positives.weights
+            )
         return {"class": self.class_loss(raw.logits, positives, ious, box_losses)} | terms

@@ -1,0 +1,3 @@
+from varifocal.cli import main
+
+main()

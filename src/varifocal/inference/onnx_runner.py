@@ -1,0 +1,55 @@
+"""Predicting with an exported file."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from varifocal.inference import model_file
+from varifocal.inference.card import Card
+from varifocal.inference.detector import Detector
+from varifocal.inference.preprocessing import Prepared
+from varifocal.inference.torch_runner import Found
+from varifocal.records import DataError
+
+
+class _Exported(msgspec.Struct):
+    card: Card
+
+
+def optional(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ImportError(f"ONNX files need {name}, which comes with the extra `varifocal[export]`") from error
+
+
+class OnnxRunner:
+    batch_pixels = 0
+
+    def __init__(self, model: bytes) -> None:
+        runtime = optional("onnxruntime")
+        runtime.disable_telemetry_events()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 3
+        self.session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
+        images = np.stack([image.pixels.transpose(2, 0, 1) for image in batch], dtype=np.float32)
+        outputs = self.session.run(None, {"images": images})
+        return [
+            (boxes[labels >= 0], scores[labels >= 0], labels[labels >= 0]) for boxes, scores, labels in zip(*outputs)
+        ]
+
+
+def read(path: Path) -> Detector:
+    optional("onnxruntime")
+    try:
+        runner = OnnxRunner(path.read_bytes())  # from bytes, so that it cannot pull in other files
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise DataError(f"{path}: truncated, damaged or not an ONNX file ({str(error)[:120]})") from error
+    header = runner.session.get_modelmeta().custom_metadata_map.get(model_file.HEADER_KEY)
+    return Detector(runner, model_file.decode_header(path, header, "export", _Exported).card)

@@ -1,0 +1,188 @@
+"""Predicting on many files, and writing out what is found as it comes."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cv2
+import msgspec
+import numpy as np
+
+from varifocal import files
+from varifocal.console import progress_bar, say
+from varifocal.data.formats.coco import Result
+from varifocal.data.formats.yolo import format_rows
+from varifocal.data.images import Picture, read_image
+from varifocal.drawing import Sketch, colour_of
+from varifocal.inference.detector import Detector
+from varifocal.inference.loading import Model, load
+from varifocal.inference.sources import Video, expand, is_video
+from varifocal.records import DataError, Detections
+
+DRAWN_SIDES = 480, 4096  # a drawn picture's long side is brought within these
+DETECTIONS = "detections.json"
+
+
+@dataclass
+class Summary:
+    images: int = 0  # frames included
+    detections: int = 0
+    skipped: list[str] = field(default_factory=list)  # a message for each file that could not be read
+
+    def skip(self, error: DataError) -> None:
+        say(f"skipped {error}")
+        self.skipped.append(str(error))
+
+
+def predict(
+    model: Model,
+    sources: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    out: str | os.PathLike[str],
+    threshold: float | None = None,
+    tile: int | None = None,
+    draw: bool = True,
+    coco: bool = False,
+    yolo: bool = False,
+    device: str | None = None,
+) -> Summary:
+    """Detect objects in files, folders, globs and videos, and write `detections.json` and drawn images to `out`.
+
+    `coco` adds `coco_results.json`, and `yolo` adds `labels/`.
+    """
+    detector, out, summary = load(model, device=device), Path(out), Summary()
+    detector.card.thresholds(threshold)
+    paths, errors = expand([sources] if isinstance(sources, str | os.PathLike) else sources)
+    if not paths:
+        raise DataError("; ".join(map(str, errors)) or "no source was given")
+    for error in errors:
+        summary.skip(error)
+    _claim(
+        out,
+        paths,
+        [name for name, wanted in (("images", draw), ("labels", yolo), ("coco_results.json", coco)) if wanted],
+    )
+    with ExitStack() as stack:
+        writer = _Writer(detector, out, stack, summary, coco=coco, yolo=yolo)
+        bar, stems = stack.enter_context(progress_bar()), files.UniqueStems()
+        task = bar.add_task("Predicting", total=len(paths), note="")
+        stills = detector.stream((path for path in paths if not is_video(path)), threshold=threshold, tile=tile)
+        for path in paths:
+            name = stems.of(path)
+            try:
+                if is_video(path):
+                    _predict_video(detector, path, name, writer, draw, threshold=threshold, tile=tile)
+                elif isinstance(found := next(stills), DataError):
+                    raise found
+                else:
+                    writer.add(found, path, name)
+                    if draw:
+                        picture = read_image(path, detector.card.preprocessing.levels, long_side=DRAWN_SIDES[1])
+                        drawn(picture, found).image.save(writer.folder("images") / f"{name}.jpg", quality=90)
+            except DataError as error:
+                summary.skip(error)
+            bar.advance(task)
+    return summary
+
+
+def drawn(picture: Picture, found: Detections) -> Sketch:
+    sketch = Sketch(picture, DRAWN_SIDES)
+    captions = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores)]
+    sketch.boxes(found.boxes, [colour_of(label) for label in found.labels], captions)
+    return sketch
+
+
+def _claim(out: Path, paths: list[str], outputs: list[str]) -> None:
+    """Only an earlier prediction's files may be written over: `images` and `labels` could be a data set's."""
+    mark = out / ".outputs"
+    ours = mark.read_text().split() if mark.exists() else []
+    for name in outputs:
+        if (out / name).exists() and name not in ours:
+            raise FileExistsError(f"{out / name} exists and was not written by predict; choose another --out")
+        if any(os.path.realpath(path).startswith(os.path.realpath(out / name) + os.sep) for path in paths):
+            raise FileExistsError(f"{out / name} holds some of the sources; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    mark.write_text(" ".join({*ours, *outputs}))
+
+
+def _predict_video(detector: Detector, path: str, name: str, writer: "_Writer", draw: bool, **options: Any) -> None:
+    video, film = Video(path), None
+    waiting: deque[Picture] = deque()
+
+    def frames() -> Iterator[Picture]:
+        for picture in video.frames():
+            waiting.append(picture)
+            yield picture
+
+    try:
+        for number, found in enumerate(detector.stream(frames(), **options)):
+            assert isinstance(found, Detections)
+            picture = waiting.popleft()
+            writer.add(found, path, f"{name}.{number:06}", frame=number)
+            if draw:
+                image = drawn(picture, found).image
+                target = str(writer.folder("images") / f"{name}.mp4")
+                film = film or cv2.VideoWriter(target, cv2.VideoWriter.fourcc(*"mp4v"), video.rate, image.size)
+                film.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
+    finally:
+        if film:
+            film.release()
+
+
+@contextmanager
+def _json_list(path: Path) -> Iterator[Any]:
+    """A function that appends to a JSON list on disk. After Ctrl-C the list is closed, and holds what was done."""
+    interrupt, separator = None, b"\n"
+    with files.replacing(path) as file:
+
+        def append(item: object) -> None:
+            nonlocal separator
+            file.write(separator + msgspec.json.encode(item))
+            separator = b",\n"
+
+        file.write(b"[")
+        try:
+            yield append
+        except KeyboardInterrupt as error:
+            interrupt = error
+        file.write(b"\n]\n")
+    if interrupt:
+        raise interrupt
+
+
+class _Writer:
+    def __init__(
+        self, detector: Detector, out: Path, stack: ExitStack, summary: Summary, *, coco: bool, yolo: bool
+    ) -> None:
+        self.card, self.out, self.summary, self.yolo = detector.card, out, summary, yolo
+        self.append = stack.enter_context(_json_list(out / DETECTIONS))
+        self.append_coco = stack.enter_context(_json_list(out / "coco_results.json")) if coco else None
+        if yolo:
+            (self.folder("labels") / "classes.txt").write_text("\n".join([*detector.classes, ""]), encoding="utf-8")
+
+    def folder(self, name: str) -> Path:
+        (self.out / name).mkdir(exist_ok=True)
+        return self.out / name
+
+    def add(self, found: Detections, path: str, name: str, **extra: int) -> None:
+        self.summary.images += 1
+        self.summary.detections += len(found)
+        path = os.fsencode(path).decode(errors="replace")
+        boxes = found.boxes.astype(np.float64).round(3).tolist()
+        scores, chances = (
+            values.astype(np.float64).round(6).tolist() for values in (found.scores, found.probabilities)
+        )
+        for box, score, chance, label in zip(boxes, scores, chances, found.labels.tolist()):
+            entry = {"image": path, **extra, "label": self.card.classes[label], "score": score}
+            self.append(entry | {"probability": None if math.isnan(chance) else chance, "box": box})
+            if self.append_coco:
+                sized = box[0], box[1], round(box[2] - box[0], 3), round(box[3] - box[1], 3)
+                image_id = int(name) if name.isdecimal() and len(name) < 19 else name
+                self.append_coco(Result(image_id, self.card.category_ids[label], sized, score, os.path.basename(path)))
+        if self.yolo:
+            (self.folder("labels") / f"{name}.txt").write_text(format_rows(found.labels, found.boxes, found.image_size))

@@ -1,0 +1,89 @@
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torchvision.models import detection
+
+import varifocal
+
+
+def randomised(name, num_classes):
+    """With statistics and scores spread out, so that there are many distinct detections."""
+    model = getattr(detection, name)(weights=None, weights_backbone=None, num_classes=num_classes)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+    with torch.no_grad():
+        model.backbone.train()(torch.randn(1, 3, 128, 128) / 2)
+        model.head.classification_head.cls_logits.weight *= 2
+        model.head.classification_head.cls_logits.bias += 1
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ["retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2", "fcos_resnet50_fpn"])
+@torch.no_grad()
+def test_gives_torchvisions_own_detections(name, tmp_path):
+    model = randomised(name, 4)
+    image = torchvision.transforms.functional.resize(torch.randint(256, (3, 9, 40), dtype=torch.uint8), [91, 417])
+    torch.save({"model": model.state_dict(), "epoch": 3}, tmp_path / "theirs.pth")
+    varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
+    found, (expected,) = varifocal.load(tmp_path / "ours.safetensors").predict(image, threshold=0), model([image / 255])
+    assert len(found) == len(expected["boxes"]) >= 50
+    gaps = abs(expected["boxes"].numpy()[:, None] - found.boxes).max(2) + (
+        expected["labels"].numpy()[:, None] != found.labels
+    )
+    assert gaps.min(1).max() < 0.01
+    np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-4)
+
+
+def test_published_weights_work_by_name(monkeypatch):
+    """The published RetinaNet file has frozen statistics and an older numbering of its layers."""
+    model = detection.retinanet_resnet50_fpn(weights=None, weights_backbone=None)
+    weights = {}
+    for name, value in model.state_dict().items():
+        name = re.sub(r"(_blocks\.\d)\.0", r"\1", re.sub(r"conv\.(\d)\.0", lambda m: f"conv.{2 * int(m[1])}", name))
+        weights |= {} if "num_batches" in name else {name: value}
+    monkeypatch.setattr(torchvision.models._api, "load_state_dict_from_url", lambda *_, **__: weights)
+    detector = varifocal.load("retinanet_resnet50_fpn")
+    assert detector.classes[1] == "person" and len(set(detector.classes)) == 91
+    assert torch.equal(detector.network.head.box_tower[3].conv.weight, model.head.regression_head.conv[3][0].weight)
+    norm = detector.network.backbone.body.bn1
+    assert (norm.running_var + norm.eps - 1).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("modern", [False, True])
+def test_reads_mmdetections_vfnet(shared, tmp_path, modern):
+    lines = (shared / "reference/vfnet_r50_state_dict_keys.txt").read_text().splitlines()
+    weights = {name: torch.rand(json.loads(shape)) for name, shape in (line.split(" ", 1) for line in lines)}
+    for name in [name for name in weights if name.startswith("backbone.layer3.5.")] if modern else ():
+        weights |= {name.replace(".5.", f".{block}."): weights[name] for block in range(6, 23)}
+    names = tuple(f"thing {i}" for i in range(80))
+    meta = {"dataset_meta": {"classes": names}} if modern else {"CLASSES": names}
+    torch.save({"state_dict": weights, "meta": meta}, tmp_path / "theirs.pth")
+    detector = varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
+    assert detector.network.architecture.backbone == ("resnet101" if modern else "resnet50")
+    assert detector.classes == list(names) and detector.card.preprocessing.resized((640, 480)) == (1067, 800)
+    assert detector.network.head.refine_scales[3] == weights["bbox_head.scales_refine.3.scale"]
+    assert torch.equal(detector.network.neck.outputs[4].weight, weights["neck.fpn_convs.4.conv.weight"])
+
+
+def test_code_is_never_run_and_other_kinds_are_refused(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    cases = {
+        "weights_only=True": {"state_dict": {"weight": torch.zeros(1)}, "meta": Trap()},
+        "not expected: conv1.weight": torchvision.models.resnet18().state_dict(),
+        "not expected: bbox_head.retina_cls.weight": {"bbox_head.retina_cls.weight": torch.zeros(1)},
+        "no state dict": [1, 2],
+    }
+    for message, contents in cases.items():
+        torch.save(contents, tmp_path / "theirs.pth")
+        with pytest.raises(varifocal.DataError, match=message):
+            varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
+    assert [path.name for path in tmp_path.iterdir()] == ["theirs.pth"]

@@ -1,0 +1,103 @@
+import math
+
+import pytest
+import torch
+import torchvision
+from helpers import assert_near, random_boxes
+from torch.nn import functional
+
+from varifocal import losses
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_cross_entropy_is_pytorchs(reduction):
+    x, labels = torch.randn(20, 4), torch.tensor([0, 1, 2, 3, -100] * 4)
+    expected = functional.cross_entropy(x, labels, reduction=reduction)
+    assert_near(losses.cross_entropy(x, labels, reduction), expected, 1e-6)
+
+
+def test_balanced_and_focal_forms():
+    x, labels = torch.randn(30, 3, dtype=torch.float64, requires_grad=True), torch.arange(30) % 7 % 3
+    s, frequencies = x.softmax(1)[range(30), labels], losses.class_frequencies(labels, 3).double()
+    assert_near(frequencies, labels.bincount() / 30, 1e-7)
+    assert_near(losses.balanced_cross_entropy(x, labels, frequencies), -s.log() / (frequencies[labels] + 1e-6), 1e-12)
+    alpha = x.new_tensor([0.2, 0.3, 0.5])
+    assert_near(losses.softmax_focal_loss(x, labels, alpha, 1.5), -alpha[labels] * (1 - s) ** 1.5 * s.log(), 1e-12)
+    assert torch.autograd.gradgradcheck(lambda x: losses.softmax_focal_loss(x, labels, 0.5, 1.5), x)
+    with pytest.raises(ValueError, match="not counts"):
+        losses.balanced_cross_entropy(x, labels, [10, 10, 10])
+    with pytest.raises(ValueError, match="labels must be"):
+        losses.cross_entropy(x, labels + 1)
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 2])
+def test_softmax_focal_stays_finite(gamma):
+    x = torch.tensor([[1e4, -1e4], [17, 0], [0, -math.inf], [-math.inf, -math.inf], [-1e4, 1e4]], requires_grad=True)
+    loss = losses.softmax_focal_loss(x, torch.tensor([0, 0, 0, -100, 0]), gamma=gamma)
+    loss.sum().backward()
+    assert_near(loss, [0, 0, 0, 0, 2e4], 1e-6)
+    assert_near(x.grad, [[0, 0]] * 4 + [[-1, 1]], 1e-6)
+
+
+def test_distribution_focal_is_cross_entropy_to_two_bins():
+    x, y = torch.randn(3, 5), torch.tensor([0.0, 2.25, 4.0])
+    shares = torch.tensor([[1, 0, 0, 0, 0], [0, 0, 0.75, 0.25, 0], [0, 0, 0, 0, 1]])
+    assert_near(losses.distribution_focal_loss(x, y), functional.cross_entropy(x, shares, reduction="none"), 1e-6)
+    with pytest.raises(ValueError):
+        losses.distribution_focal_loss(x, y + 0.5)
+
+
+def test_box_losses_are_torchvisions():
+    a = random_boxes(200, 20, 20).double()
+    b = a + torch.randn(200, 4) * 3
+    iou = torchvision.ops.box_iou(a, b).diagonal()
+    assert_near(losses.iou_loss(a, b, log=False), 1 - iou, 1e-9)
+    assert_near(losses.giou_loss(a, b), torchvision.ops.generalized_box_iou_loss(a, b), 1e-6)
+    assert_near(losses.diou_loss(a, b), torchvision.ops.distance_box_iou_loss(a, b), 1e-6)
+    assert_near(losses.ciou_loss(a, b)[iou > 0.5], torchvision.ops.complete_box_iou_loss(a, b)[iou > 0.5], 1e-6)
+
+
+@pytest.mark.parametrize("loss", [losses.iou_loss, losses.giou_loss, losses.diou_loss, losses.ciou_loss])
+def test_box_losses_survive_points_and_half_precision(loss):
+    a = torch.tensor([[5, 5, 5, 5], [5, 5, 5, 5], [0, 0, 300, 300]], dtype=torch.float16, requires_grad=True)
+    b = torch.tensor([[0, 0, 9, 9], [5, 5, 5, 5], [0, 0, 300, 300]], dtype=torch.float16, requires_grad=True)
+    value = loss(a, b)
+    value.sum().backward()
+    assert value.isfinite().all() and value[2] == 0 and a.grad.isfinite().all() and b.grad is None
+    assert loss(a[:0], b[:0], "mean") == 0
+
+
+def test_pisa_ranks_within_objects_and_then_classes():
+    ious, objects, terms = torch.rand(40), torch.randint(6, (40,)), torch.rand(40)
+    labels = objects % 2
+    within = [sum(objects[j] == objects[i] and ious[j] > ious[i] for j in range(40)) for i in range(40)]
+    keys = [(int(rank), -iou) for rank, iou in zip(within, ious.tolist())]
+    ranks = torch.tensor([sum(labels[j] == labels[i] and keys[j] < keys[i] for j in range(40)) for i in range(40)])
+    weights = (0.1 + 0.9 * (1 - ranks / labels.bincount().max())) ** 2
+    expected = weights * terms.sum() / (weights * terms).sum()
+    assert_near(losses.pisa_weights(ious, objects, labels, terms, bias=0.1), expected, 1e-5)
+
+
+def test_iou_balanced_weights_keep_the_total():
+    ious, terms = torch.rand(20, requires_grad=True), torch.rand(20)
+    weights = losses.iou_balanced_weights(ious, terms)
+    assert_near((weights * terms).sum(), terms.sum(), 1e-5)
+    assert_near(weights / weights[0], (ious / ious[0]) ** 1.5, 1e-5)
+    assert not weights.requires_grad
+
+
+def test_carl_lowers_the_score_of_the_worse_box():
+    x = torch.zeros(2, requires_grad=True)
+    losses.pisa_regression_loss(x, torch.tensor([0.1, 0.9]), reduction="sum").backward()
+    assert x.grad[0] < 0 < x.grad[1]
+
+
+def test_modules_hold_their_functions_options():
+    x, labels, quality = torch.randn(6, 3), torch.randint(3, (6,)), torch.rand(6)
+    expected = losses.varifocal_loss(x, labels, 0.5, 1.0, "sum", quality=quality)
+    assert losses.VarifocalLoss(0.5, gamma=1.0, reduction="sum")(x, labels, quality=quality) == expected
+    balanced = losses.BalancedCrossEntropy(torch.tensor([0.5, 0.25, 0.25])).double()
+    assert balanced.frequencies.dtype == torch.float64
+    assert_near(balanced(x, labels), losses.balanced_cross_entropy(x, labels, [0.5, 0.25, 0.25]), 1e-6)
+    with pytest.raises(TypeError):
+        losses.GIoULoss(gamma=2)

@@ -1,0 +1,140 @@
+"""What every detector in the table must do."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import assert_near, plain_iou
+
+import varifocal
+from varifocal.assign import Truth
+from varifocal.inference import model_file
+from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.folding import folded
+from varifocal.inference.preprocessing import normalised, stacked
+from varifocal.inference.torch_runner import TorchRunner
+from varifocal.models.catalog import MODELS
+from varifocal.models.heads.corner_pooling import running_max
+
+BOXES = torch.tensor([[[6.0, 10, 42, 50], [58, 5, 86, 33]], [[45, 21, 90, 58], [5, 6, 35, 30]]])
+LABELS = torch.tensor([[0, 1], [1, 2]])
+TRUTH, NOTHING = Truth.of([*BOXES], [*LABELS]), Truth.of([*BOXES[:, :0]], [*LABELS[:, :0]])
+PREPROCESSING = Preprocessing(96, (128,) * 3, (64,) * 3)
+PIXELS = np.full((2, 64, 96, 3), 40, np.uint8)
+for (x1, y1, x2, y2), label, image in zip(TRUTH.boxes.int().tolist(), TRUTH.labels, TRUTH.images):
+    PIXELS[image, y1:y2, x1:x2, label] = 250
+IMAGES = stacked([normalised(pixels, PREPROCESSING) for pixels in PIXELS])
+
+
+def create(model="vfnet-lite", backbone="test_resnet", **options):
+    return varifocal.create(model, backbone=backbone, num_classes=3, pretrained=False, width=32, **options)
+
+
+def assert_all_learn(network, truth):
+    network.zero_grad()
+    terms = network(IMAGES, truth)
+    sum(terms.values()).backward()
+    assert 0 < sum(terms.values()) < torch.inf
+    for name, parameter in network.named_parameters():
+        assert not parameter.requires_grad or parameter.grad.isfinite().all(), name
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_overfits_and_predicts_the_same_after_saving(model, tmp_path):
+    network = create(model)
+    assert all(parameter.requires_grad for parameter in network.head.parameters())
+    assert_all_learn(network, NOTHING)
+    assert_all_learn(network, TRUTH)
+    optimizer = torch.optim.Adam(network.parameters(), 3e-3, fused=True)
+    for step in range(150):
+        optimizer.zero_grad()
+        sum(network(IMAGES, TRUTH).values()).backward()
+        optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (150 - step) / 80)
+        optimizer.step()
+    card = Card(list("abc"), [1, 2, 3], PREPROCESSING, Suppression(MODELS[model].nms[-1], 0.5, 0.05))
+    detector = varifocal.Detector(TorchRunner(network), card)
+    model_file.save(detector, tmp_path / "model.safetensors")
+    for pixels, boxes, labels in zip(PIXELS, BOXES.tolist(), LABELS.tolist()):
+        found, again = (each.predict(pixels, threshold=0.1) for each in (detector, varifocal.load(tmp_path)))
+        assert np.array_equal(found.boxes, again.boxes) and np.array_equal(found.scores, again.scores)
+        for box, label in zip(boxes, labels):
+            assert plain_iou(found.boxes[found.labels == label][0], box) > 0.75
+
+
+@pytest.mark.parametrize("model, loss", [(m, loss) for m, family in MODELS.items() for loss in family.losses])
+def test_every_pairing_with_a_loss_trains(model, loss):
+    network = create(model, loss=loss)
+    assert_all_learn(network, TRUTH)
+    assert_all_learn(network, NOTHING)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_diverged_network_gives_nan_and_no_error(model):
+    assert not sum(create(model)(IMAGES * torch.nan, TRUTH).values()).isfinite()
+
+
+@pytest.mark.parametrize("model", ["vfnet", "vfnet-lite"])
+@pytest.mark.parametrize("star, refine", [(False, False), (True, False), (False, True)])
+def test_star_and_refinement_switch_off(model, star, refine):
+    network = create(model, star=star, refine=refine)
+    assert ("refined_box" in network(IMAGES, TRUTH)) == refine
+    network.eval()
+    before = network(IMAGES).logits
+    network.head.regress.bias.data += 1  # the scores follow the box only through the star
+    assert torch.equal(network(IMAGES).logits, before) != star
+    assert_all_learn(network, TRUTH)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"model": "yolov3", "loss": "varifocal"}, "it takes ce, alpha-ce, focal"),
+        ({"model": "centernet", "loss": "focal"}, "it takes gaussian-focal"),
+        ({"model": "fcos", "star": False}, "models that do: vfnet-lite, vfnet"),
+        ({"loss": "ce", "gamma": 1}, "has no gamma"),
+        ({"loss": "focal", "alpha": 2}, "alpha from 0 to 1"),
+        ({"model": "detr"}, "choose from vfnet-lite"),
+        ({"backbone": "hf-hub:someone/model"}, "no backbone named"),
+    ],
+)
+def test_senseless_choices_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        create(**options)
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv4_conv_small", "test_convnext", "test_vit", "densenet121", "swin_tiny_patch4_window7_224"]
+)
+def test_other_kinds_of_backbone_train_and_fold(name):
+    network = create(backbone=name)
+    assert_all_learn(network, TRUTH)
+    assert_near(folded(network)(IMAGES).distances, network.eval()(IMAGES).distances, 1e-3)
+
+
+def test_pretrained_early_layers_stay_fixed():
+    backbone = create(backbone="resnet18").backbone
+    backbone.freeze(early_layers=True, statistics=False)
+    fixed = {name.split(".")[0] for name, parameter in backbone.body.named_parameters() if not parameter.requires_grad}
+    assert fixed == {"conv1", "bn1", "layer1"}
+    assert not backbone.train().body.bn1.training and backbone.body.layer2[0].bn1.training
+
+
+def test_a_failed_download_gives_the_way_out(monkeypatch):
+    def offline(*_, pretrained=False, **options):
+        if pretrained:
+            raise ConnectionError("no route")
+        return create_model(*_, **options)
+
+    create_model = timm.create_model
+    monkeypatch.setattr(timm, "create_model", offline)
+    with pytest.raises(OSError, match=r"no route.*--backbone-weights.*--no-pretrained"):
+        varifocal.create(num_classes=1)
+
+
+@pytest.mark.parametrize("axis", [2, 3])
+def test_corner_pooling_is_a_running_maximum(axis):
+    x, grad = torch.randn(2, 3, 5, 7, requires_grad=True), torch.randn(2, 3, 5, 7)
+    for from_end, expected in (False, x.cummax(axis)[0]), (True, x.flip(axis).cummax(axis)[0].flip(axis)):
+        found = running_max(x, axis, from_end)
+        assert torch.equal(found, expected)
+        assert_near(*(torch.autograd.grad(y, x, grad)[0] for y in (found, expected)), 1e-6)

@@ -1,0 +1,71 @@
+import inspect
+import json
+import sys
+from dataclasses import fields
+
+import pytest
+from helpers import python, write
+
+from varifocal import cli
+from varifocal.models.catalog import MODELS
+from varifocal.models.heads.objective import CLASS_LOSSES
+from varifocal.training.settings import Settings
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The exit status or message, and standard output."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["varifocal", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_the_demo_runs_offline(tmp_path):
+    result = python("-m", "varifocal", "demo", "--out", tmp_path, "--minutes", 0.03, HF_HUB_OFFLINE="1")
+    assert "test: 100 images" in result.stdout and len(list((tmp_path / "predictions/images").iterdir())) == 12
+    assert {"model.safetensors", "metrics.json", "report.html"} < {path.name for path in tmp_path.iterdir()}
+
+
+def test_json_is_alone_on_standard_output(run, trained):
+    assert json.loads(run("evaluate", trained / "model.safetensors", trained / "data", "--json")[1]).keys() > {
+        "AP",
+        "F1",
+    }
+    assert json.loads(run("check", trained / "data", "--json")[1])["splits"]["val"]["images"] == 40
+
+
+def test_each_command_prints_its_result(run, shapes, tmp_path):
+    assert "  triangle" in run("check", shapes)[1]
+    assert "train: 16 images" in run("convert", shapes, "--to", "csv", "--out", tmp_path / "csv")[1]
+    options = (
+        "--no-pretrained --backbone test_resnet --size 64 --steps 1 --no-refine --no-report --loss focal --gamma 1"
+    )
+    code, output = run("train", tmp_path / "csv", "--out", tmp_path / "run", *options.split())
+    assert code == 0 and "AP50" in output
+
+
+def test_predict_skips_a_bad_file_and_fails_at_the_end(run, trained, tmp_path):
+    code, output = run(
+        "predict", trained, write(tmp_path / "a.jpg", "x"), trained / "data/images/test", "--out", tmp_path
+    )
+    assert "could not read 1" in code and "in 24 images" in output
+
+
+def test_bad_input_gets_one_line_and_no_traceback(run, shapes, tmp_path):
+    commands = ("check", "nowhere"), ("train", "nowhere", "--out", tmp_path), ("evaluate", "nowhere", shapes)
+    commands += ("import", "nowhere", "--out", tmp_path / "m"), ("evaluate", "nowhere.json", shapes)
+    for command in commands:
+        code, output = run(*command)
+        assert code.startswith("error: nowhere") and "\n" not in code and not output
+
+
+def test_help_is_complete(run):
+    text = "".join(run("train", "--help")[1].split())
+    assert all(name in text for name in [*MODELS, *CLASS_LOSSES])
+    others = {"data", "out", "resume", "config", "report", "device"}
+    assert inspect.signature(cli.train).parameters.keys() - others <= {field.name for field in fields(Settings)}

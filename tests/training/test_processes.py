@@ -1,0 +1,65 @@
+"""Two Gloo processes on loopback. Run as a script, this file is their job."""
+
+import json
+import sys
+
+import torch
+from helpers import ROOT, assert_near, python, random_boxes
+
+import varifocal
+from varifocal.assign import Truth
+from varifocal.training.batches import Batch
+from varifocal.training.learner import Learner
+from varifocal.training.processes import Processes, joined
+from varifocal.training.settings import Settings
+
+CASES = [(model, None) for model in ("vfnet-lite", "vfnet", "fcos", "yolov3")] + [("retinanet", "balanced-ce")]
+
+
+def gradients(processes, model, loss, counts):
+    torch.manual_seed(0)
+    network = varifocal.create(
+        model, backbone="test_resnet", num_classes=2, pretrained=False, loss=loss, width=16
+    ).double()
+    images, boxes = torch.randn(2, 3, 64, 96).double(), [random_boxes(count, 30, 8, 30) for count in counts]
+    own = slice(processes.rank, None, processes.count)
+    learner = Learner(network, Settings(), processes, from_weights=False)
+    network.eval()
+    learner.gradients([Batch(images[own], Truth.of(boxes[own], [torch.arange(len(b)) % 2 for b in boxes[own]]), [])])
+    return torch.cat([parameter.grad.flatten() for parameter in network.parameters() if parameter.requires_grad])
+
+
+def torchrun(*arguments):
+    options = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1".split()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return python(
+        "-m", "torch.distributed.run", *options, *arguments, PYTHONPATH=str(ROOT / "tests"), GLOO_SOCKET_IFNAME=loopback
+    )
+
+
+def all_gradients(processes):
+    return [gradients(processes, *case, counts) for case in CASES for counts in [(3, 1), (1, 0), (0, 0)]]
+
+
+def test_two_processes_give_the_gradients_of_one(tmp_path):
+    torchrun(__file__, tmp_path / "gradients.pt")
+    for pair in zip(torch.load(tmp_path / "gradients.pt"), all_gradients(Processes(torch.device("cpu"))), strict=True):
+        assert_near(*pair, 1e-6)
+
+
+def test_a_run_bounded_by_time_ends_together_and_counts_each_image_once(trained, tmp_path):
+    options = "--minutes 0.05 --device cpu --accumulate 2 --size 192 --lr 1e-9".split()
+    result = torchrun("-m", "varifocal", "train", trained / "data", "--out", tmp_path, "--init", trained, *options)
+    best = json.loads((tmp_path / "metrics.json").read_text())["best"]
+    assert result.stdout.count("The model is") == 1 and "in 2 processes" in result.stderr
+    sample = varifocal.load_dataset(trained / "data").splits["val"].sample(best["images"])
+    detector = varifocal.load(tmp_path)
+    alone = varifocal.evaluation.evaluate.score_detector(detector, detector.classes, sample, "val")
+    assert abs(alone.figures["AP"] - best["AP"]) < 1e-3 < best["AP"]
+
+
+if __name__ == "__main__":
+    with joined("cpu") as both:
+        result = all_gradients(both)
+        if both.writes:
+            torch.save(result, sys.argv[1])
