@@ -42,9 +42,9 @@ def test_names_stay_text(page):
 def test_opens_in_chromium_without_errors_or_requests(page, trained, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-    flags = [*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND", "enable-logging=stderr", "dump-dom"]
-    flags += [f"user-data-dir={tmp_path}", f"log-net-log={tmp_path / 'net.json'}"]
+    flags = ["headless", "no-first-run", "enable-logging=stderr", "dump-dom", f"user-data-dir={tmp_path}"]
+    flags += [f"disable-{part}" for part in ("gpu", "quic", "background-networking", "component-update", "sync")]
+    flags += ["host-resolver-rules=MAP * ~NOTFOUND"]
     flags += ["no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     for path in page, trained / "report.html":
         result = subprocess.run(

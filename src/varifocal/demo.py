@@ -77,4 +77,4 @@ def _scene(rng: np.random.Generator) -> tuple[Image.Image, ndarray, ndarray]:
             pen.polygon(points.ravel().tolist(), colour(rng.uniform(0.75, 1)))
             labels.append(label)
             boxes = np.vstack([boxes, box])
-    return image.reduce(_FINE), np.array(labels), (boxes + [0, 0, 1, 1]) / _FINE
+    return image.reduce(_FINE), np.array(labels), np.add(boxes, [0, 0, 1, 1]) / _FINE

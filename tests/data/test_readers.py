@@ -74,7 +74,8 @@ ONE_PART = [
 TABLES = [
     "\ufeffBoxes of May\n\nYMAX;X Max;y_min;xmin;Label;Image\n25;30;5;10;cat;a.jpg\n;;;;;\n40;90,5;10;50;dog;a.jpg\n",
     "file\tx\ty\twidth\theight\tclass\na\t10\t5\t20\t20\tcat\r\na\t50\t10\t40.5\t30\tdog",
-    "filename, width, height, class, xmin, ymin, xmax, ymax\na.jpg, 100, 50, cat, 10, 5, 30, 25\na.jpg,100,50,dog,50,10,90.5,40",
+    "filename, width, height, class, xmin, ymin, xmax, ymax\n"
+    "a.jpg, 100, 50, cat, 10, 5, 30, 25\na.jpg,100,50,dog,50,10,90.5,40",
     "image,width,height,x,y,w,h,label\na.jpg,100,50,10,5,20,20,cat\na.jpg,100,50,50,10,40.5,30,dog",
     'image_id,width,height,bbox,class\na,100,50,"[10, 5, 20, 20]",cat\na,100,50,"[50, 10, 40.5, 30]",dog',
     "image,class,x_center,y_center,width,height\na.jpg,cat,0.2,0.3,0.2,0.4\na.jpg,dog,0.7025,0.5,0.405,0.6",

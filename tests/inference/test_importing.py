@@ -11,14 +11,14 @@ from torchvision.models import detection
 import varifocal
 
 
-def randomised(name, num_classes):
+def randomised(name, num_classes, image):
     """With statistics and scores spread out, so that there are many distinct detections."""
     model = getattr(detection, name)(weights=None, weights_backbone=None, num_classes=num_classes)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
     with torch.no_grad():
-        model.backbone.train()(torch.randn(1, 3, 128, 128) / 2)
+        model.backbone.train()(model.transform([image / 255])[0].tensors)
         model.head.classification_head.cls_logits.weight *= 2
         model.head.classification_head.cls_logits.bias += 1
     return model.eval()
@@ -27,8 +27,9 @@ def randomised(name, num_classes):
 @pytest.mark.parametrize("name", ["retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2", "fcos_resnet50_fpn"])
 @torch.no_grad()
 def test_gives_torchvisions_own_detections(name, tmp_path):
-    model = randomised(name, 4)
+
     image = torchvision.transforms.functional.resize(torch.randint(256, (3, 9, 40), dtype=torch.uint8), [91, 417])
+    model = randomised(name, 4, image)
     torch.save({"model": model.state_dict(), "epoch": 3}, tmp_path / "theirs.pth")
     varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
     found, (expected,) = varifocal.load(tmp_path / "ours.safetensors").predict(image, threshold=0), model([image / 255])

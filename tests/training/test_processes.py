@@ -30,7 +30,7 @@ def gradients(processes, model, loss, counts):
 
 
 def torchrun(*arguments):
-    options = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1".split()
+    options = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return python(
         "-m", "torch.distributed.run", *options, *arguments, PYTHONPATH=str(ROOT / "tests"), GLOO_SOCKET_IFNAME=loopback
@@ -48,7 +48,7 @@ def test_two_processes_give_the_gradients_of_one(tmp_path):
 
 
 def test_a_run_bounded_by_time_ends_together_and_counts_each_image_once(trained, tmp_path):
-    options = "--minutes 0.05 --device cpu --accumulate 2 --size 192 --lr 1e-9".split()
+    options = ["--minutes", "0.05", "--device", "cpu", "--accumulate", "2", "--size", "192", "--lr", "1e-9"]
     result = torchrun("-m", "varifocal", "train", trained / "data", "--out", tmp_path, "--init", trained, *options)
     best = json.loads((tmp_path / "metrics.json").read_text())["best"]
     assert result.stdout.count("The model is") == 1 and "in 2 processes" in result.stderr

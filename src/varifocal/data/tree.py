@@ -4,15 +4,15 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from varifocal.data.images import SUFFIXES
 from varifocal.records import DataError, Problem
 
-# Folders that hold one of these are our own output, not data.
-_OUTPUT_MARKS = {"model.safetensors", "checkpoint.safetensors", "detections.json", "pyvenv.cfg"}
+OUTPUT_LIST = ".varifocal-outputs"  # names what `predict` wrote in its folder, which is never data
 _SPLIT_WORDS = {
     "trainval": r"train(ing)?[ _-]?val(id|idation)?",
     "train": r"train(ing)?",
@@ -42,6 +42,11 @@ def stem(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
+def own_outputs(folder: str | Path) -> list[str]:
+    path = Path(folder, OUTPUT_LIST)
+    return path.read_text().split() if path.is_file() else []
+
+
 def walk(folder: str, depth: int = 64, seen: set[str] | None = None) -> Iterator[tuple[str, list[str]]]:
     """Each folder and its files, in order, following links but not their loops. Hidden ones are passed over."""
     seen = seen or set()
@@ -50,12 +55,12 @@ def walk(folder: str, depth: int = 64, seen: set[str] | None = None) -> Iterator
         return
     with os.scandir(folder) as listing:
         entries = sorted((e.name, e.is_dir()) for e in listing if not e.name.startswith((".", "__MACOSX", "~$")))
-    names = [name for name, is_folder in entries if not is_folder]
-    if seen and not _OUTPUT_MARKS.isdisjoint(names):
+    if ("pyvenv.cfg", False) in entries and seen:
         return
-    yield folder, names
+    ours = own_outputs(folder)
+    yield folder, [name for name, is_folder in entries if not is_folder]
     for name, is_folder in entries:
-        if is_folder and depth:
+        if is_folder and depth and name not in ours:
             yield from walk(os.path.join(folder, name), depth - 1, seen | {real})
 
 
@@ -100,7 +105,16 @@ class Tree:
     def annotation_files(self, *suffixes: str) -> list[str]:
         if self.lone:
             return [self.lone] if self.lone.lower().endswith(suffixes) else []
-        return self.files(*suffixes)
+        files = self.files(*suffixes)
+        # A file for one image says nothing of the split by its own name.
+        splits = [
+            self.split_of(os.path.dirname(path) if path[-4:].lower() in (".xml", ".txt") else path) for path in files
+        ]
+        return [path for path, split in zip(files, splits) if split != "test"] if self._skips_test(splits) else files
+
+    def _skips_test(self, splits: Collection[str | None]) -> bool:
+        """Unless training has labels of its own, the test split is needed to keep its images out of the rest."""
+        return not self.with_test and "train" in splits and ("val" in splits or "trainval" not in splits)
 
     def shown(self, path: str) -> str:
         return path.removeprefix(self.root + os.sep)
@@ -115,11 +129,11 @@ class Tree:
         """Leave out the test split if it is not wanted, and what only repeats other splits."""
         named = set(splits.values())
         unread: set[str | None] = set()
-        if "train" in named:  # otherwise the test split is needed, to keep its images out of the rest
+        if "train" in named:
             unread = {None, "trainval"} if "val" in named else {None}
         if repeats := [self.shown(path) for path, split in splits.items() if split in unread]:
             self.notes.append(f"not read, as there are files for each split: {listed(repeats)}")
-        if "train" in named and "trainval" not in named - unread and not self.with_test:
+        if self._skips_test(named):
             unread.add("test")
         return {path: split for path, split in splits.items() if split not in unread}
 
@@ -167,7 +181,7 @@ class Tree:
         self, written: str, near: str, split: str | None, folders: tuple[str, ...], subject: str
     ) -> str | None:
         def shared(a: list[str], b: list[str]) -> int:
-            return len(os.path.commonprefix([a, b]))
+            return sum(1 for _ in takewhile(bool, map(str.__eq__, a, b)))
 
         ranks = {}
         for folder in folders:

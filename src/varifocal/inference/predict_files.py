@@ -18,6 +18,7 @@ from varifocal.console import progress_bar, say
 from varifocal.data.formats.coco import Result
 from varifocal.data.formats.yolo import format_rows
 from varifocal.data.images import Picture, read_image
+from varifocal.data.tree import OUTPUT_LIST, own_outputs
 from varifocal.drawing import Sketch, colour_of
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import Model, load
@@ -25,7 +26,7 @@ from varifocal.inference.sources import Video, expand, is_video
 from varifocal.records import DataError, Detections
 
 DRAWN_SIDES = 480, 4096  # a drawn picture's long side is brought within these
-DETECTIONS = "detections.json"
+DETECTIONS, COCO_RESULTS = "detections.json", "coco_results.json"
 
 
 @dataclass
@@ -62,11 +63,8 @@ def predict(
         raise DataError("; ".join(map(str, errors)) or "no source was given")
     for error in errors:
         summary.skip(error)
-    _claim(
-        out,
-        paths,
-        [name for name, wanted in (("images", draw), ("labels", yolo), ("coco_results.json", coco)) if wanted],
-    )
+    outputs = {DETECTIONS: True, "images": draw, "labels": yolo, COCO_RESULTS: coco}
+    _claim(out, paths, [name for name, wanted in outputs.items() if wanted])
     with ExitStack() as stack:
         writer = _Writer(detector, out, stack, summary, coco=coco, yolo=yolo)
         bar, stems = stack.enter_context(progress_bar()), files.UniqueStems()
@@ -99,15 +97,16 @@ def drawn(picture: Picture, found: Detections) -> Sketch:
 
 def _claim(out: Path, paths: list[str], outputs: list[str]) -> None:
     """Only an earlier prediction's files may be written over: `images` and `labels` could be a data set's."""
-    mark = out / ".outputs"
-    ours = mark.read_text().split() if mark.exists() else []
+    ours = own_outputs(out)
     for name in outputs:
         if (out / name).exists() and name not in ours:
             raise FileExistsError(f"{out / name} exists and was not written by predict; choose another --out")
-        if any(os.path.realpath(path).startswith(os.path.realpath(out / name) + os.sep) for path in paths):
+        if name in ours and any(
+            os.path.realpath(path).startswith(os.path.realpath(out / name) + os.sep) for path in paths
+        ):
             raise FileExistsError(f"{out / name} holds some of the sources; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    mark.write_text(" ".join({*ours, *outputs}))
+    (out / OUTPUT_LIST).write_text(" ".join(sorted({*ours, *outputs})))
 
 
 def _predict_video(detector: Detector, path: str, name: str, writer: "_Writer", draw: bool, **options: Any) -> None:
@@ -161,7 +160,7 @@ class _Writer:
     ) -> None:
         self.card, self.out, self.summary, self.yolo = detector.card, out, summary, yolo
         self.append = stack.enter_context(_json_list(out / DETECTIONS))
-        self.append_coco = stack.enter_context(_json_list(out / "coco_results.json")) if coco else None
+        self.append_coco = stack.enter_context(_json_list(out / COCO_RESULTS)) if coco else None
         if yolo:
             (self.folder("labels") / "classes.txt").write_text("\n".join([*detector.classes, ""]), encoding="utf-8")
 

@@ -10,7 +10,7 @@ import torch
 from numpy import ndarray
 
 from varifocal.kernels import float32_math
-from varifocal.kernels.jit import cpu_inline, cpu_kernel, cpu_reduction, rebind
+from varifocal.kernels.jit import cpu_kernel, cpu_reduction, rebind
 from varifocal.kernels.pointwise_torch import IGNORE, OUT_OF_RANGE, Evaluated, Formula, Params, Targets
 from varifocal.kernels.threads import map_ranges
 

@@ -8,7 +8,6 @@ All backends take `features` [B, H, W, C], `cells` [R] as flat indices into B*H*
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import torch

@@ -1,7 +1,5 @@
 """The star's sampling as Triton kernels, around cuBLAS's products. Operands are as in `star_numba`."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl

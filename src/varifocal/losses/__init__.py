@@ -1,48 +1,49 @@
 """Detection losses on logits, as functions and as modules."""
 
 from varifocal.kernels.pointwise_torch import IGNORE
+from varifocal.losses.iou import ciou_loss, diou_loss, giou_loss, iou_loss
 from varifocal.losses.modules import (
-    SigmoidFocalLoss,
-    SigmoidCrossEntropy,
-    VarifocalLoss,
-    QualityFocalLoss,
-    MatchabilityAwareLoss,
-    GaussianFocalLoss,
-    CrossEntropy,
     BalancedCrossEntropy,
-    SoftmaxFocalLoss,
-    DistributionFocalLoss,
-    IoULoss,
-    GIoULoss,
-    DIoULoss,
     CIoULoss,
+    CrossEntropy,
+    DIoULoss,
+    DistributionFocalLoss,
+    GaussianFocalLoss,
+    GIoULoss,
+    IoULoss,
+    MatchabilityAwareLoss,
     PISARegressionLoss,
+    QualityFocalLoss,
+    SigmoidCrossEntropy,
+    SigmoidFocalLoss,
+    SoftmaxFocalLoss,
+    VarifocalLoss,
+)
+from varifocal.losses.reweighting import (
+    iou_balanced_box_weights,
+    iou_balanced_weights,
+    pisa_regression_loss,
+    pisa_weights,
 )
 from varifocal.losses.sigmoid import (
-    prior_bias,
-    sigmoid_focal_loss,
-    sigmoid_cross_entropy,
-    varifocal_loss,
-    quality_focal_loss,
-    matchability_aware_loss,
     gaussian_focal_loss,
+    matchability_aware_loss,
+    prior_bias,
+    quality_focal_loss,
+    sigmoid_cross_entropy,
+    sigmoid_focal_loss,
+    varifocal_loss,
 )
 from varifocal.losses.softmax import (
+    balanced_cross_entropy,
     class_frequencies,
     cross_entropy,
-    balanced_cross_entropy,
-    softmax_focal_loss,
     distribution_focal_loss,
-)
-from varifocal.losses.iou import iou_loss, giou_loss, diou_loss, ciou_loss
-from varifocal.losses.reweighting import (
-    iou_balanced_weights,
-    iou_balanced_box_weights,
-    pisa_weights,
-    pisa_regression_loss,
+    softmax_focal_loss,
 )
 
 __all__ = [
+    "IGNORE",
     "BalancedCrossEntropy",
     "CIoULoss",
     "CrossEntropy",
@@ -50,7 +51,6 @@ __all__ = [
     "DistributionFocalLoss",
     "GIoULoss",
     "GaussianFocalLoss",
-    "IGNORE",
     "IoULoss",
     "MatchabilityAwareLoss",
     "PISARegressionLoss",

@@ -46,7 +46,8 @@ class Backbone(nn.Module):
     def freeze(self, *, early_layers: bool, statistics: bool) -> None:
         """Fix what should not train. Layers that no output depends on are always fixed."""
         self.eval().requires_grad_()
-        probe, parameters = torch.zeros(1, 3, 64, 64), list(self.parameters())
+        parameters = list(self.parameters())
+        probe = parameters[0].new_zeros(1, 3, 64, 64)
 
         def feeding(outputs: Sequence[Tensor]) -> list[bool]:
             if not outputs:

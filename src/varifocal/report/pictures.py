@@ -2,15 +2,15 @@
 
 import base64
 import io
+import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 from numpy import ndarray
 
 from varifocal.data.images import Levels, Picture, read_image
 from varifocal.drawing import Colour, Sketch
-from varifocal.records import Split
+from varifocal.records import DataError, Split
 
 TRUTH, RIGHT, WRONG, MISSED = (255, 255, 255), (90, 230, 120), (255, 160, 60), (255, 110, 200)
 WHOLE_SIDE, CLOSE_UP_SIDE, DECODED_SIDE = 640, 280, 2000
@@ -19,7 +19,14 @@ Layer = tuple[ndarray, Colour, Sequence[str]]  # boxes, their colour and their c
 
 class Pictures:
     def __init__(self, split: Split, levels: Levels | None) -> None:
-        self._read = lru_cache(2)(lambda image: read_image(split.paths[image], levels, long_side=DECODED_SIDE))
+        self.split, self.levels = split, levels
+
+    def _read(self, image: int) -> Picture:
+        try:
+            return read_image(self.split.paths[image], self.levels, long_side=DECODED_SIDE)
+        except DataError:  # a results file is scored with or without each picture, so draw on grey
+            width, height = self.split.sizes[image].clip(32).tolist()
+            return Picture(np.full((math.ceil(256 * height / width), 256, 3), 128, np.uint8), (width, height))
 
     def whole(self, image: int, layers: Sequence[Layer]) -> str:
         return _address(Sketch(self._read(image), (WHOLE_SIDE, WHOLE_SIDE)), layers, np.zeros(2))

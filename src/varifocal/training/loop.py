@@ -123,7 +123,7 @@ class Loop:
         losses = self.learner.step(batches, history.step, progress)
         history.step += 1
         self.bad_steps = 0 if losses else self.bad_steps + 1
-        if losses:
+        if losses and all(map(math.isfinite, losses.values())):
             history.loss_sums = {name: history.loss_sums.get(name, 0) + value for name, value in losses.items()}
             history.loss_steps += 1
             return sum(losses.values())

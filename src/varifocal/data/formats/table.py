@@ -14,8 +14,10 @@ from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset
 
 # The usual names of each column, the likeliest first, without case or punctuation.
 COLUMNS = {
-    "image": "filename imagepath filepath imagename imagefilename imagefile imgpath imgname image file path img imageid frame",
-    "class": "class classname label labelname category categoryname celltype objectclass name object type tag species classid categoryid labelid cls",
+    "image": "filename imagepath filepath imagename imagefilename imagefile imgpath imgname "
+             "image file path img imageid frame",
+    "class": "class classname label labelname category categoryname celltype objectclass "
+             "name object type tag species classid categoryid labelid cls",
     "xmin": "xmin x1 left minx bboxleft xtl x0",
     "ymin": "ymin y1 top miny bboxtop ytl y0",
     "xmax": "xmax x2 right maxx xbr",
@@ -117,13 +119,10 @@ def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
     decimal_comma = bool(commas) and (table[1] == ";" or not all(_grouped(value, ",") for value in commas))
 
     def number(where: str, column: str, value: str) -> float:
-        if ("," in value and not decimal_comma) or (decimal_comma and _grouped(value, ".")):
-            if not ("," in value and "." in value):
-                raise DataError(
-                    f"{where}: {column} {value!r} may be a decimal or have a thousands separator; remove those"
-                )
         if "," in value and "." in value:  # the later one is the decimal mark
             value = value.replace("," if value.rindex(".") > value.rindex(",") else ".", "")
+        elif _grouped(value, "." if decimal_comma else ","):
+            raise DataError(f"{where}: {column} {value!r} may be a decimal or have a thousands separator; remove those")
         try:
             return float(value.replace(",", "."))
         except ValueError:

@@ -22,7 +22,7 @@ def sources(tree: Tree) -> list[str]:
             return bool(re.search(rb"<annotation[\s>]", file.read(1 << 14).replace(b"\0", b"")))
 
     files = tree.annotation_files(".xml")
-    return files if tree.lone or any(map(is_voc, files)) else []
+    return files if tree.lone or _image_sets(tree) or any(map(is_voc, files)) else []
 
 
 def read(tree: Tree, files: list[str]) -> list[Labels]:

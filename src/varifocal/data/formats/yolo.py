@@ -5,9 +5,11 @@ The format has no crowd boxes, so we keep those in a `.crowd` file beside the la
 
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
@@ -19,6 +21,7 @@ from varifocal.data.tree import Tree, key, listed, read_text, stem
 from varifocal.records import CROWD, ORDINARY, DataError, Dataset, Problem
 
 MAX_CLASSES = 100_000
+LabelFiles = Callable[[str], tuple[str | None, dict[str, str]]]
 _ROW = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?\s*\d[\d.]*([\s,;]+[-+\d.eE]+){4}")
 
 
@@ -30,57 +33,56 @@ def _is_label_file(path: str) -> bool:
 def sources(tree: Tree) -> list[str]:
     if tree.lone:
         return tree.annotation_files(".yaml", ".yml", ".data", ".txt")
-    if first := next(filter(_is_label_file, tree.files(".txt")), None):
+    if first := next(filter(_is_label_file, tree.annotation_files(".txt")), None):
         return [first]
     return [path for path in tree.files(".yaml", ".yml") if b"names" in Path(path).read_bytes()]
 
 
 def read(tree: Tree, files: list[str]) -> list[Labels]:
-    settings = layout.settings_file(tree)
+    settings, label_files = layout.settings_file(tree), cache(_label_files)
+    names = layout.declared_names(*settings) if settings and "names" in settings[1] else None
+    name_files, has_keypoints = tree.files(*layout.NAME_FILES), bool(settings and "kpt_shape" in settings[1])
+    parts = []
+    for (split, folder), images in _images_to_read(tree, settings, label_files).items():
+        labels, (label_folder, there) = Labels(split, fractions=True), label_files(folder)
+        own_names = names or layout.nearest_names(name_files, label_folder or folder) or {}
+        classes = {number: labels.add_class(name) for number, name in own_names.items()}
+        for image in images:
+            boxes, crowds = (there.get(key(stem(image)) + suffix) for suffix in (".txt", ".crowd"))
+            index = labels.add_image(image, image, boxes or image)
+            for path, kind in (boxes, ORDINARY), (crowds, CROWD):
+                for number, box in _rows(path, classes, has_keypoints) if path else ():
+                    labels.add_box(index, classes.get(number, number), box, kind)
+        parts.append(labels)
+    _report_orphans(tree, parts, label_files)
+    if parts and not any(labels.classes for labels in parts):
+        tree.notes.append("no data.yaml, classes.txt or obj.names was found, so classes are named by their numbers")
+        count = 1 + max(max(labels.labels, default=-1) for labels in parts)
+        for labels in parts:
+            labels.classes = {str(number): number for number in range(count)}
+    return parts
+
+
+def _images_to_read(tree: Tree, settings: Any, label_files: LabelFiles) -> dict[tuple[str | None, str], list[str]]:
+    """By split and folder: those that are declared, and those in any other folder that has labels."""
     declared = layout.declared_images(tree, settings)
-    label_files = cache(_label_files)
-    groups: dict[str, list[str]] = {f"{split} images": images for split, images in declared.items()}
+    groups = {f"{split} images": images for split, images in declared.items()}
     splits: dict[str, str | None] = {f"{split} images": split for split in declared}
     placed = {image for images in declared.values() for image in images}
-    for folder, names in [] if tree.lone and not settings else list(tree.folders.items()):
-        images = [
-            path for name in names if layout.is_image(name) and (path := os.path.join(folder, name)) not in placed
-        ]
+    for folder, names in [] if tree.lone and not settings else tree.folders.items():
+        images = sorted({os.path.join(folder, name) for name in names if layout.is_image(name)} - placed)
         split = tree.split_of(folder)
-        if images and label_files(folder)[0] and (folder + os.sep).startswith(tree.root + os.sep):
+        if not images or not (folder + os.sep).startswith(tree.root + os.sep):
+            continue
+        if label_files(folder)[0]:
             groups[folder], splits[folder] = images, None if split in declared else split
-        elif images and split:
+        elif split:
             tree.notes.append(f"not read, as its images have no labels: {tree.shown(folder)}")
-
-    names = layout.declared_names(*settings) if settings and "names" in settings[1] else None
-    name_files = tree.files(*layout.NAME_FILES)
-    has_keypoints = bool(settings and "kpt_shape" in settings[1])
-    parts: dict[tuple[str | None, str], tuple[Labels, dict[int, int] | None]] = {}
+    chosen = defaultdict(list)
     for group, split in tree.to_read(splits).items():
         for image in groups[group]:
-            folder = os.path.dirname(image)
-            label_folder, files_there = label_files(folder)
-            if (split, folder) not in parts:
-                labels, own = (
-                    Labels(split, fractions=True),
-                    names or layout.nearest_names(name_files, label_folder or folder),
-                )
-                parts[split, folder] = labels, own and {index: labels.add_class(name) for index, name in own.items()}
-            labels, classes = parts[split, folder]
-            file = files_there.get(key(stem(image)) + ".txt")
-            index = labels.add_image(image, image, file or image)
-            for path, kind in (file, ORDINARY), (files_there.get(key(stem(image)) + ".crowd"), CROWD):
-                for number, box in _rows(path, classes, has_keypoints) if path else ():
-                    labels.add_box(index, classes[number] if classes else number, box, kind)
-    for folder in sorted({folder for _, folder in parts}):
-        _report_orphans(tree, folder, label_files(folder)[1])
-    found = [labels for labels, _ in parts.values()]
-    if found and not (names or name_files):
-        tree.notes.append("no data.yaml, classes.txt or obj.names was found, so classes are named by their numbers")
-        count = 1 + max(max(labels.labels, default=-1) for labels in found)
-        for labels in found:
-            labels.classes = {str(number): number for number in range(count)}
-    return found
+            chosen[split, os.path.dirname(image)].append(image)
+    return chosen
 
 
 def _label_files(folder: str) -> tuple[str | None, dict[str, str]]:
@@ -93,7 +95,7 @@ def _label_files(folder: str) -> tuple[str | None, dict[str, str]]:
         for name in ("labels", "Labels", "label", "annotations", "Annotations")
     ]
     beside = os.path.join(os.path.dirname(folder), "labels")
-    stems = {key(stem(name)) + ".txt" for name in next(os.walk(folder))[2] if layout.is_image(name)}
+    stems = _label_names(folder)
     for option in [*mirrors, folder, os.path.join(folder, "labels"), os.path.join(beside, parts[-1]), beside]:
         names = next(os.walk(option), ("", [], []))[2]
         files = {key(name): os.path.join(option, name) for name in names if not name.startswith(".")}
@@ -102,17 +104,21 @@ def _label_files(folder: str) -> tuple[str | None, dict[str, str]]:
     return next((option for option in mirrors if os.path.isdir(option)), None), {}
 
 
-def _report_orphans(tree: Tree, folder: str, label_files: dict[str, str]) -> None:
-    for name, path in label_files.items():
-        if (
-            name.endswith(".txt")
-            and not tree.find_image(stem(path), os.path.join(folder, name), None)
-            and _is_label_file(path)
-        ):
-            tree.problems.append(Problem("missing image", path, "left out: no image has this label file's name"))
+def _report_orphans(tree: Tree, parts: list[Labels], label_files: LabelFiles) -> None:
+    folders = {os.path.dirname(labels.paths[0]) for labels in parts}
+    orphans = {path for folder in folders for name, path in label_files(folder)[1].items() if name.endswith(".txt")}
+    for folder in folders | tree.folders.keys():
+        if stems := _label_names(folder):
+            orphans -= {*map(label_files(folder)[1].get, stems)}
+    for path in sorted(filter(_is_label_file, orphans)):
+        tree.problems.append(Problem("missing image", path, "left out: no image has this label file's name"))
 
 
-def _rows(path: str, classes: dict[int, int] | None, has_keypoints: bool) -> Iterator[tuple[int, tuple[float, ...]]]:
+def _label_names(folder: str) -> set[str]:
+    return {key(stem(name)) + ".txt" for name in os.listdir(folder) if layout.is_image(name)}
+
+
+def _rows(path: str, classes: dict[int, int], has_keypoints: bool) -> Iterator[tuple[int, tuple[float, ...]]]:
     for line_number, line in enumerate(read_text(path).splitlines(), 1):
         line = line.partition("#")[0]
         fields = line.split()
