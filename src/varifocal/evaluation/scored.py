@@ -25,7 +25,7 @@ class Scored(NamedTuple):
         boxes, scores, labels, chances = (np.concatenate([getattr(f, name) for f in found]) for name in cls._fields[1:])
         return cls(images, boxes.astype(np.float64), scores.astype(np.float64), labels, chances)
 
-    def where(self, rows: ndarray) -> "Scored":
+    def where(self, rows: ndarray | slice) -> "Scored":
         return Scored(*(column[rows] for column in self))
 
     def sorted(self) -> "Scored":

@@ -1,7 +1,7 @@
 """All that a model needs besides its network, as plain values. Every model file holds it as JSON."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray
@@ -71,7 +71,7 @@ class Card:
     held_out: list[str] = field(default_factory=list)  # fingerprints of the images set aside for validation
 
     def __post_init__(self) -> None:
-        per_class = [
+        per_class: list[list[Any]] = [
             self.category_ids,
             *([self.calibration.thresholds, self.calibration.curves] if self.calibration else []),
         ]

@@ -125,7 +125,9 @@ def export(model: Model, *, out: str | os.PathLike[str]) -> None:
 
 def _trace(network: Network, card: Card) -> Any:
     example = torch.zeros(2, 3, 12 * SIZE_MULTIPLE, 20 * SIZE_MULTIPLE), torch.ones(4)
-    free = torch.export.Dim.DYNAMIC
+    free, onnx_ops = torch.export.Dim.DYNAMIC, getattr(optional("onnxscript"), f"opset{OPSET}")
+    # The exporter's own translation takes the divisor for a constant, and ours depend on the image's size.
+    translations: Any = {torch.ops.aten.remainder.Scalar: lambda self, other: onnx_ops.Mod(self, other)}
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)
@@ -138,6 +140,7 @@ def _trace(network: Network, card: Card) -> Any:
                 output_names=_BETWEEN,
                 dynamic_shapes=({0: free, 2: free, 3: free}, None),
                 opset_version=OPSET,
+                custom_translation_table=translations,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -166,7 +169,7 @@ def _assemble(traced: Any, card: Card) -> bytes:
     before, after = (
         onnx.helper.make_model(onnx.parser.parse_graph(text % values), **opsets) for text in (_BEFORE, _AFTER)
     )
-    joints = [(name, f"network/{name}") for name in ("padded", "limits")]
+    joints = [(name, name) for name in ("padded", "limits")]
     whole = onnx.compose.merge_models(before, traced, joints, prefix2="network/")
     whole = onnx.compose.merge_models(whole, after, [(f"network/{name}", name) for name in _BETWEEN])
     header = model_file.encode_header("export", {"card": card})

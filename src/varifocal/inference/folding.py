@@ -40,5 +40,5 @@ def folded(network: Network) -> Network:
         network.set_submodule(norm_name, getattr(norm, "act", nn.Identity()))
     # A convolution whose output also goes elsewhere, as in pre-activation networks, cannot be folded.
     if all((a - b).norm() <= 1e-2 * b.norm() for a, b in zip(network.backbone(probe), expected)):
-        return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return network.to(memory_format=torch.channels_last)
     return copy.deepcopy(plain).eval()

@@ -57,7 +57,7 @@ def resized(pixels: ndarray, size: tuple[int, int]) -> ndarray:
 def normalised(pixels: ndarray, settings: Preprocessing, tones: ndarray | None = None) -> ndarray:
     """`tones` is [256, 3], and replaces each value on the way."""
     if pixels.dtype != np.uint8:
-        return (pixels - np.float32(settings.mean)) / np.float32(settings.std)
+        return (pixels - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
     tones = np.arange(256)[:, None] if tones is None else tones
     return cv2.LUT(pixels, ((tones - settings.mean) / np.array(settings.std)).astype(np.float32)[None])
 

@@ -23,7 +23,7 @@ def expand(sources: Sequence[str | os.PathLike[str]]) -> tuple[list[str], list[D
     """The files meant, each once, and an error for each source that gives none."""
     files: dict[str, str] = {}
     errors = []
-    for source in map(os.fspath, sources):
+    for source in (os.fspath(each) for each in sources):
         if os.path.isfile(source):
             found = [source]
         else:

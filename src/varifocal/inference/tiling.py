@@ -61,12 +61,12 @@ def _same_objects(tiles: ndarray, owners: ndarray, boxes: ndarray, labels: ndarr
             index = parents[index]
         return index
 
-    for first in np.unique(owners):
+    for first in np.unique(owners).tolist():
         low, high = (
             np.maximum(flat[first, :2], flat[first + 1 :, :2]),
             np.minimum(flat[first, 2:], flat[first + 1 :, 2:]),
         )
-        for later in np.flatnonzero((high > low).all(1)):
+        for later in np.flatnonzero((high > low).all(1)).tolist():
             a, b = (np.arange(starts[tile], starts[tile + 1]) for tile in (first, first + 1 + later))
             if not len(b):
                 continue

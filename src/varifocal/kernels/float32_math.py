@@ -55,7 +55,7 @@ def nonzero(x: float) -> float:
 
 
 @single
-def exp(x: float) -> float:
+def exp(x: float) -> Any:
     """For x <= 0."""
     # Adding 1.5 * 2^23 + 127 rounds x / ln 2 and leaves it, biased as an exponent, in the low bits.
     shifted = np.float32(x * 1.44269504 + 12583039.0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -13,11 +14,14 @@ def rebind(function: Callable[..., Any], **names: Any) -> FunctionType:
     return copy
 
 
+def _njit(function: Callable[..., Any], **options: Any) -> Any:
+    # NumPy's error model leaves out the test for division by zero, which would stop loops from vectorising.
+    return import_module("numba").njit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
+
+
 def cpu_kernel(function: Callable[..., Any]) -> Any:
     """Compile with Numba on first call, releasing the GIL and caching the machine code on disk."""
-    import numba
-
-    kernel = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    kernel = _njit(function, nogil=True)
     with suppress(RuntimeError):  # neither the package nor the home folder is writable
         kernel.enable_caching()
     return kernel
@@ -25,16 +29,7 @@ def cpu_kernel(function: Callable[..., Any]) -> Any:
 
 def cpu_inline(function: Callable[..., Any], fastmath: tuple[str, ...] = ("contract",)) -> Any:
     """A helper for CPU kernels. Full fast-math is never used, because it would hide NaN."""
-    import numba
-
-    return numba.njit(
-        function,
-        forceinline=True,
-        error_model="numpy",
-        fastmath=set(fastmath),
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-    )
+    return _njit(function, forceinline=True, fastmath=set(fastmath), no_cpython_wrapper=True)
 
 
 def cpu_reduction(function: Callable[..., Any]) -> Any:

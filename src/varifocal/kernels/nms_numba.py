@@ -70,8 +70,8 @@ def greedy(
         if not suppressed:
             slot = ends[group]
             if slot % CHUNK == 0:
-                for i in range(slot, slot + CHUNK):
-                    x1[i] = y1[i] = x2[i] = y2[i] = np.nan
+                for spare in range(slot, slot + CHUNK):
+                    x1[spare] = y1[spare] = x2[spare] = y2[spare] = np.nan
             x1[slot], y1[slot], x2[slot], y2[slot] = box
             ends[group] += 1
             kept[total] = index

@@ -43,7 +43,7 @@ def _loop(
     stop: int,
 ) -> tuple[float, int, int, int]:
     """Evaluate rows start..stop. Arrays are flat, and an empty one stands for one not given or not wanted."""
-    float32_math.use_widest_vectors()
+    float32_math.use_widest_vectors()  # type: ignore[call-arg]
     block_rows = max(1, BLOCK // classes)
     spare_values = np.empty(block_rows * classes, np.float32)
     spare_slopes = np.empty(block_rows * classes, np.float32)

@@ -4,7 +4,7 @@ Each thread samples a block of cells and multiplies it straight away, so the nin
 cache, and the backward pass samples again instead of storing it.
 
 All backends take `features` [B, H, W, C], `cells` [R] as flat indices into B*H*W, `distances` [R, 4] and
-`weight` [9*C, O], all contiguous.
+`weight` [O, 9*C], all contiguous.
 """
 
 from collections.abc import Iterator
@@ -133,13 +133,13 @@ def _sampled_blocks(
 
 
 def forward(features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
-    out = features.new_empty(len(cells), weight.shape[1])
+    out = features.new_empty(len(cells), len(weight))
     inference = torch.is_inference_mode_enabled()
 
     def work(start: int, stop: int) -> None:
         with torch.inference_mode(inference):  # the mode belongs to a thread, and `out` may need it
             for rows, columns in _sampled_blocks(features, cells, distances, start, stop):
-                torch.mm(columns, weight, out=out[rows])
+                torch.mm(columns, weight.T, out=out[rows])
 
     map_ranges(work, len(cells), MIN_FLOPS_PER_THREAD // weight.numel())
     return out
@@ -159,8 +159,8 @@ def backward(
         summed = torch.zeros_like(features[images]) if start else grad_features[images]
         grad_weight = torch.zeros_like(weight)
         for rows, columns in _sampled_blocks(features, cells, distances, start, stop):
-            grad_weight.addmm_(columns.T, grad[rows])
-            torch.mm(grad[rows], weight.T, out=columns)
+            grad_weight.addmm_(grad[rows].T, columns)
+            torch.mm(grad[rows], weight, out=columns)
             _scatter(
                 shape,
                 features.numpy().ravel(),

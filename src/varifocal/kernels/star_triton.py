@@ -76,13 +76,13 @@ def _sample(features: Tensor, cells: Tensor, distances: Tensor) -> Tensor:
 
 
 def forward(features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
-    return _sample(features, cells, distances) @ weight
+    return _sample(features, cells, distances) @ weight.T
 
 
 def backward(
     grad: Tensor, features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_weight = _sample(features, cells, distances).T @ grad
+    grad_weight = grad.T @ _sample(features, cells, distances)
     grad_features, grad_distances = torch.zeros_like(features), torch.zeros_like(distances)
-    _launch(features, cells, distances, grad @ weight.T, grad_features, grad_distances)
+    _launch(features, cells, distances, grad @ weight, grad_features, grad_distances)
     return grad_features, grad_distances, grad_weight

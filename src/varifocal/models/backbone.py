@@ -72,7 +72,7 @@ class Backbone(nn.Module):
         return self
 
 
-def _create(name: str, pretrained: bool | Path) -> nn.Module:
+def _create(name: str, pretrained: bool | Path) -> Any:
     # timm also takes "hf-hub:" names, by which a model file could make us fetch something.
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"timm has no backbone named {name!r}; `timm.list_models()` lists those it has")

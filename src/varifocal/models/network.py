@@ -91,7 +91,7 @@ class Network(nn.Module):
             norm=not self.large,
         )
         self.head = head
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, truth: Truth | None = None) -> Any:
         raw = self.head(self.neck(self.backbone(images.contiguous(memory_format=torch.channels_last))))

@@ -75,7 +75,7 @@ def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor
     # Half precision cannot hold a position on a wide map.
     working = torch.promote_types(features.dtype, torch.float32)
     features, distances = features.to(working), distances.to(working)
-    matrix = weight.to(working).permute(2, 3, 1, 0).flatten(0, 2)
+    matrix = weight.to(working).permute(0, 2, 3, 1).flatten(1)
     if torch.compiler.is_compiling():
         portable = torch.compiler.is_exporting()  # an exported graph must run without this package
         backend = "numba" if features.is_cpu and working == torch.float32 and not portable else "torch"
@@ -92,7 +92,7 @@ def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor
         arguments = [t.contiguous() for t in (rows, cells, distances, matrix)]
         return torch.ops.varifocal.star_forward(backend, *arguments).to(result)
     columns = _sample_with_torch(features, cells, distances, every_cell)
-    return (columns @ matrix).to(result)
+    return (columns @ matrix.T).to(result)
 
 
 def _sample_with_torch(features: Tensor, cells: Tensor, distances: Tensor, every_cell: bool) -> Tensor:
@@ -130,7 +130,7 @@ torch.library.impl("varifocal::star_backward", "default", partial(_run, "backwar
 
 @torch.library.register_fake("varifocal::star_forward")
 def _(backend: str, features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
-    return features.new_empty(cells.shape[0], weight.shape[1])
+    return features.new_empty(cells.shape[0], weight.shape[0])
 
 
 @torch.library.register_fake("varifocal::star_backward")

@@ -71,7 +71,9 @@ def look_inside(evaluation: Evaluation) -> Inside | None:
     )
     result, deadline = Inside(loss_name=str(runner.network.architecture.loss)), time.monotonic() + SECONDS
     sums: Counter[tuple[str, bool]] = Counter()
-    seen, actual, perfect = [], [], []
+    seen: list[int] = []
+    actual: list[Scored] = []
+    perfect: list[Scored] = []
     labelled = np.flatnonzero(np.diff(split.starts))
     for image in np.random.default_rng(0).permutation(labelled)[:MOST_IMAGES].tolist():
         prepared, rows = prepare(split.paths[image], card.preprocessing), split.rows(image)

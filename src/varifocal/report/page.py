@@ -139,7 +139,8 @@ def _ranking(split: Split, found: Scored) -> dict[str, Any] | None:
         return None
 
     def ranks(values: ndarray) -> ndarray:
-        return sum(np.searchsorted(np.sort(values), values, side) for side in ("left", "right"))  # type: ignore[call-overload,return-value]
+        ordered = np.sort(values)
+        return ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")  # ties share a rank
 
     return {"plot": plots.scatter(overlaps, scores), "correlation": np.corrcoef(ranks(overlaps), ranks(scores))[0, 1]}
 
@@ -189,7 +190,11 @@ def _suspects(split: Split, classes: list[str], suspects: list[Suspect], drawer:
 def _inside_pictures(inside: Any, drawer: Pictures) -> dict[str, Any]:
     lost = []
     for each in inside.lost[: MOST_CLOSE_UPS // 2]:
-        layers = [(each.truth, pictures.TRUTH, []), (each.dropped, pictures.RIGHT, []), (each.kept, pictures.WRONG, [])]
+        layers: list[pictures.Layer] = [
+            (each.truth, pictures.TRUTH, []),
+            (each.dropped, pictures.RIGHT, []),
+            (each.kept, pictures.WRONG, []),
+        ]
         note = f"Kept IoU {each.kept_iou:.2f}, dropped {each.dropped_iou:.2f}"
         lost.append({"picture": drawer.close_up(each.image, layers), "note": note})
     if not (star := inside.star):

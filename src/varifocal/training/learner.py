@@ -64,12 +64,13 @@ class Learner:
     def gradients(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """Leave in each parameter the gradient of the mean loss over all processes' batches."""
         self.optimizer.zero_grad()
-        dtype, totals = getattr(torch, self.settings.precision or "float32"), {}
+        dtype = getattr(torch, self.settings.precision or "float32")
+        totals: dict[str, Tensor] = {}
         for batch in batches:
             with self.parallel.no_sync() if self.parallel and batch is not batches[-1] else nullcontext():
                 with torch.autocast(self.device.type, dtype) if dtype != torch.float32 else nullcontext():
                     terms = (self.parallel or self.network)(batch.images.to(self.device), batch.truth.to(self.device))
-                self.scaler.scale(sum(terms.values()) / len(batches)).backward()
+                self.scaler.scale(torch.stack([*terms.values()]).sum() / len(batches)).backward()
             totals = {name: totals.get(name, 0) + term.detach() / len(batches) for name, term in terms.items()}
         self.scaler.unscale_(self.optimizer)
         return totals

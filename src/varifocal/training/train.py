@@ -128,7 +128,7 @@ def _shared(detector: Detector | None, processes: Processes) -> Detector:
     if processes.count == 1:
         assert detector
         return detector
-    own = detector and (
+    own: Any = detector and (
         detector.network.architecture,
         {k: v.cpu() for k, v in detector.network.state_dict().items()},
         detector.card,

@@ -62,7 +62,9 @@ class _Header:
         for plain, of_box in ("width", "w"), ("height", "h"):
             if plain in at:
                 at.setdefault(f"image_{plain}" if extent_given else of_box, at[plain])
-        self.layout = next((layout for layout in _LAYOUTS if all(column in at for column in layout)), ())
+        self.layout: tuple[str, ...] = next(
+            (layout for layout in _LAYOUTS if all(column in at for column in layout)), ()
+        )
         self.complete = bool(self.layout) and "image" in at
 
 

@@ -87,5 +87,5 @@ class FCOSHead(DenseHead):
         }
         if raw.centre_logits is not None:
             guesses = at(raw.centre_logits, positives.places)
-            terms["centerness"] = sigmoid_cross_entropy(guesses, central, reduction="sum") / positives.count
+            terms["centerness"] = sigmoid_cross_entropy(guesses, central, reduction="sum") / positives.total
         return terms

@@ -67,6 +67,6 @@ class IoUAwareRetinaHead(DenseHead):
         iou_loss = binary_cross_entropy_with_logits(at(raw.iou_logits, positives.places), ious, reduction="sum")
         return {
             "class": self.class_loss(raw.logits, positives, ious, box_losses),
-            "box": box_losses.sum() / positives.count,
-            "iou": iou_loss / positives.count,
+            "box": box_losses.sum() / positives.total,
+            "iou": iou_loss / positives.total,
         }

@@ -44,7 +44,7 @@ class Positives(NamedTuple):
     objects: Tensor  # [P]
     boxes: Tensor  # [P, 4], the true ones
     labels: Tensor  # [B, N], for every location
-    count: Tensor  # the normaliser N+
+    total: Tensor  # the normaliser N+
     weights: Tensor | None = None  # [P], with mean 1
 
     @classmethod
@@ -60,7 +60,7 @@ class Positives(NamedTuple):
         """Weighted so that each class in the batch counts alike, and each object within its class."""
         class_sizes = summed_over_processes(truth.labels.bincount(minlength=classes))
         weights = 1 / (self.objects.bincount()[self.objects] * class_sizes[truth.labels[self.objects]])
-        return self._replace(weights=weights * self.count / normaliser(weights))
+        return self._replace(weights=weights * self.total / normaliser(weights))
 
     def spread(self, values: Tensor, elsewhere: float) -> Tensor:
         """[B, N], from a value for each positive."""
@@ -92,7 +92,7 @@ class ClassLoss:
             else:
                 weights = losses.iou_balanced_weights(ious, terms)
             total = total + ((weights - 1) * terms * (1 if positives.weights is None else positives.weights)).sum()
-        return total / positives.count
+        return total / positives.total
 
     def elementwise(self, logits: Tensor, positives: Positives, ious: Tensor, reduction: str) -> Tensor:
         labels, weight = positives.labels, None if positives.weights is None else positives.spread(positives.weights, 1)

@@ -61,5 +61,5 @@ class RetinaHead(DenseHead):
         ious = boxes.iou(self.boxes(raw, positives.places), positives.boxes)
         return {
             "class": self.class_loss(raw.logits, positives, ious, box_losses),
-            "box": box_losses.sum() / positives.count,
+            "box": box_losses.sum() / positives.total,
         }

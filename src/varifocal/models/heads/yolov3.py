@@ -106,7 +106,7 @@ class YOLOv3Head(DenseHead):
             "class": sigmoid_focal_loss(at(raw.logits, positives.places), classes, *focus),
             "box": (small_first * (place + scale).sum(1)).sum(),
         }
-        return {name: total / positives.count for name, total in terms.items()}
+        return {name: total / positives.total for name, total in terms.items()}
 
 
 def _decode(priors: Tensor, codes: Tensor) -> Tensor:
