@@ -77,7 +77,7 @@ def labelled(dataset):
         for name, split in dataset.splits.items()
         for image, label, kind, box in zip(split.box_images(), split.labels, split.kinds, split.boxes.tolist())
     ]
-    rows.sort(key=lambda row: (*row[:4], np.round(row[4], 3).tolist()))
+    rows.sort(key=lambda row: (*row[:4], np.dot(row[4], np.sqrt([2, 3, 5, 7]))))
     return [len(split) for split in dataset.splits.values()], [row[:4] for row in rows], [row[4] for row in rows]
 
 

@@ -169,6 +169,7 @@ BOMB = '<!DOCTYPE annotation [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]>' + voc("&
         ({"l.json": coco(categories=[{"id": 1, "name": "cat"}])}, r"l.json: .* not listed: 90"),
         ({"l.json": coco(images=[{"id": 7, "file_name": "a.jpg"}] * 2)}, r"image id 7 is listed more than once"),
         ({"t.csv": table().replace("90.5", '"1,905"')}, r"t.csv, line 3: xmax '1,905' may be a decimal"),
+        ({"t.csv": table().replace("90.5", '"1,290.5"').replace(",40", ',"1,400"')}, r"line 3: ymax '1,400' may be"),
         ({"t.csv": table().replace("90.5", "90,5")}, r"t.csv, line 3: more values than the header"),
         ({"t.csv": table().replace("dog", "b\xe4r").encode("latin-1")}, r"t.csv, line 3: not UTF-8"),
         ({"t.csv": "a.jpg,1,2,3,4,cat"}, r"t.csv: no header row"),

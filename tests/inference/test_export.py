@@ -56,7 +56,7 @@ def test_other_detectors_export(shapes, tmp_path, model):
 
 def test_a_wrong_graph_or_an_impossible_one_is_refused(trained, exported, tmp_path):
     detector = varifocal.load(trained)
-    card = replace(detector.card, suppression=replace(detector.card.suppression, min_score=0.0))
+    card = replace(detector.card, preprocessing=replace(detector.card.preprocessing, mean=(90, 90, 90)))
     with pytest.raises(ValueError, match="nothing was written"):
         export._verify(replace(detector, card=card), exported.read_bytes())
     card = replace(card, suppression=replace(card.suppression, method="soft"))

@@ -20,7 +20,7 @@ def randomised(name, num_classes, image):
     with torch.no_grad():
         model.backbone.train()(model.transform([image / 255])[0].tensors)
         model.head.classification_head.cls_logits.weight *= 2
-        model.head.classification_head.cls_logits.bias += 1
+        model.head.classification_head.cls_logits.bias += 1.6
     return model.eval()
 
 

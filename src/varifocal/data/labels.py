@@ -1,7 +1,9 @@
 """Labels as a reader found them, before any check."""
 
+import re
 import unicodedata
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ from numpy import ndarray
 from varifocal.records import ORDINARY, Id
 
 
+@lru_cache(4096)
 def class_name(text: object) -> str:
-    return unicodedata.normalize("NFC", str(text).strip())
+    """Without control characters, which no label format or terminal can carry."""
+    return unicodedata.normalize("NFC", re.sub(r"[\x00-\x1f\x7f]", " ", str(text)).strip())
 
 
 @dataclass

@@ -6,6 +6,7 @@ from numpy import ndarray
 from varifocal.records import CROWD, Split
 
 SMALL_OBJECT = 18  # pixels that we want across all but the smallest tenth of the objects
+FEW_OBJECTS = 20  # a class with fewer counts for less, so that one stray label cannot set the size
 MIN_LEARNABLE = 4  # pixels across; half a cell of the finest level
 SMALLEST, LARGEST = 256, 1344
 
@@ -20,8 +21,11 @@ def relative_sizes(split: Split) -> ndarray:
 def suitable_size(split: Split) -> int:
     """The long side, a multiple of 32, at which small objects show. Images are enlarged only for tiny ones."""
     relative, native = relative_sizes(split), float(np.median(split.sizes.max(1)))
-    if np.isnan(relative).all():
+    if not (known := ~np.isnan(relative)).any():
         return SMALLEST
-    needed = SMALL_OBJECT / np.nanquantile(relative, 0.1)
+    # AP counts every class alike, so a rare class of small objects matters as much as a common one.
+    labels = split.labels[known]
+    weights = 1 / np.bincount(labels)[labels].clip(FEW_OBJECTS)
+    needed = SMALL_OBJECT / np.quantile(relative[known], 0.1, weights=weights, method="inverted_cdf")
     size = min(max(needed, SMALLEST), max(native, needed / 2), LARGEST)
     return max(64, 32 * round(size / 32))

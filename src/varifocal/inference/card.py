@@ -1,7 +1,7 @@
 """All that a model needs besides its network, as plain values. Every model file holds it as JSON."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy import ndarray
@@ -71,11 +71,8 @@ class Card:
     held_out: list[str] = field(default_factory=list)  # fingerprints of the images set aside for validation
 
     def __post_init__(self) -> None:
-        per_class: list[list[Any]] = [
-            self.category_ids,
-            *([self.calibration.thresholds, self.calibration.curves] if self.calibration else []),
-        ]
-        if any(len(values) != len(self.classes) for values in per_class):
+        fitted = {len(self.calibration.thresholds), len(self.calibration.curves)} if self.calibration else set()
+        if {len(self.category_ids), *fitted} != {len(self.classes)}:
             raise ValueError("there must be one category id, threshold and curve for each class")
 
     def thresholds(self, override: float | None = None) -> ndarray:

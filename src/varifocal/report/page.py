@@ -69,7 +69,9 @@ def write_report(
         "confusion": _confusion(split, classes, kept),
         "ranking": _ranking(split, found),
         "inside": inside,
-        "suspect_count": sum(suspect.strength > 0 for suspect in suspects),
+        "suspect_count": sum(
+            each.detected is not None and each.strength >= thresholds[each.detected] for each in suspects
+        ),
         "suspect_file": table.name,
     }
     if has_pictures(split):

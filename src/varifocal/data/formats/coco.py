@@ -76,7 +76,7 @@ def read_results(path: Path) -> list[Result]:
 def _may_hold_labels(path: str) -> bool:
     with Path(path).open("rb") as file:
         start = file.read(1 << 20).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return start.startswith(b"{") and any(word in start for word in (b'"file_name"', b'"image_id"', b'"images": ['))
+    return not start.startswith(b"[") and any(word in start for word in (b'"file_name"', b'"image_id"', b'"images": ['))
 
 
 def sources(tree: Tree) -> list[str]:
@@ -105,7 +105,7 @@ def _read_file(tree: Tree, path: str, split: str | None) -> Labels:
 
     used = set(map(attrgetter("category_id"), annotations))
     categories = document.categories or [_Category(i) for i in sorted(used - {None}, key=str)]
-    classes = [labels.add_class(each.id if each.name is None else each.name) for each in categories]
+    classes = [labels.add_class(each.id if each.name in (None, "") else each.name) for each in categories]
     class_of = _index([category.id for category in categories], classes, path, "category")
     # Of two categories with one name, the one in use comes last, and so gives the class its id.
     labels.categories = dict(sorted(zip([c.id for c in categories], classes), key=lambda pair: pair[0] in used))

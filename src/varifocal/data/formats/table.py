@@ -117,13 +117,17 @@ def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
         )
     header, rows = table[0], list(_rows(path, text, *table))
     numeric = [column for column in (*header.layout, "image_width", "image_height") if column in header.columns]
-    commas = [row[column] for _, row in rows for column in numeric if "," in row[column] and column != "bbox"]
-    decimal_comma = bool(commas) and (table[1] == ";" or not all(_grouped(value, ",") for value in commas))
+    marked = [row[c] for _, row in rows for c in numeric if c != "bbox" and not row[c].isdecimal()]
+    marks = {match[1] for value in marked if not _grouped(value, ",.") and (match := re.search(r"([,.])\d+$", value))}
+    decimal_comma = "," in marks or (table[1] == ";" and not marks and any("," in value for value in marked))
 
     def number(where: str, column: str, value: str) -> float:
+        if value.isdecimal():
+            return float(value)
+        value = re.sub(r"(?<=\d)[ \xa0\u202f](?=\d{3})", "", value)
         if "," in value and "." in value:  # the later one is the decimal mark
             value = value.replace("," if value.rindex(".") > value.rindex(",") else ".", "")
-        elif _grouped(value, "." if decimal_comma else ","):
+        elif ("," in value and not decimal_comma) or (decimal_comma and _grouped(value, ".")):
             raise DataError(f"{where}: {column} {value!r} may be a decimal or have a thousands separator; remove those")
         try:
             return float(value.replace(",", "."))

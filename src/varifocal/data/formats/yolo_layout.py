@@ -47,7 +47,7 @@ def declared_names(path: str, settings: dict[str, Any]) -> dict[int, str]:
     names = {str(index): name for index, name in enumerate(names)} if isinstance(names, list) else names
     if not isinstance(names, dict) or not all(i.isdecimal() and isinstance(n, str) for i, n in names.items()):
         raise DataError(f"{path}: names must be a list, or a map from class numbers to names")
-    return dict(sorted((int(index), name) for index, name in names.items()))
+    return dict(sorted((int(index), name or index) for index, name in names.items()))
 
 
 def nearest_names(name_files: list[str], folder: str) -> dict[int, str] | None:
