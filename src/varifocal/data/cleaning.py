@@ -1,5 +1,8 @@
 """From labels as written to a split that can be trusted. Whatever is changed or dropped is reported."""
 
+from functools import reduce
+from operator import or_
+
 import numpy as np
 from numpy import ndarray
 
@@ -12,8 +15,10 @@ ROUNDING = 0.02  # pixels by which a box may overshoot without remark
 
 def clean(labels: Labels, problems: list[Problem], *, needs_pictures: bool, as_written: bool) -> Split:
     """`labels` holds arrays, in pixels or fractions. With `as_written`, boxes are neither clipped nor merged."""
-    order = np.argsort(labels.images, kind="stable")
-    images, classes, boxes, kinds = (c[order] for c in (labels.images, labels.labels, labels.boxes, labels.kinds))
+    order = np.sort(labels.images << 32 | np.arange(len(labels.images))) & 0xFFFFFFFF  # a fast, stable argsort
+    images, classes, boxes, kinds = (
+        c.take(order, 0) for c in (labels.images, labels.labels, labels.boxes, labels.kinds)
+    )
     declared_areas = np.full(len(order), np.nan) if labels.areas is None else labels.areas[order]
     starts = np.searchsorted(images, np.arange(len(labels.paths) + 1))
     sizes, usable = np.nan_to_num(labels.sizes, posinf=0).clip(0, 1e9).round().astype(np.int64), np.array(labels.found)
@@ -49,7 +54,7 @@ def clean(labels: Labels, problems: list[Problem], *, needs_pictures: bool, as_w
             problems.append(Problem(kind, labels.sources[image], message, int(count)))
         return faulty
 
-    limits = np.tile(np.where(sizes > 0, sizes, np.inf), 2)[images]
+    limits = np.tile(np.where(sizes > 0, sizes, np.inf), 2).take(images, 0)
     with np.errstate(invalid="ignore", over="ignore"):
         if labels.fractions:
             boxes *= limits
@@ -60,13 +65,13 @@ def clean(labels: Labels, problems: list[Problem], *, needs_pictures: bool, as_w
             clipped = np.minimum(np.maximum(boxes, 0), limits)
             width, height = clipped[:, 2] - clipped[:, 0], clipped[:, 3] - clipped[:, 1]
             keep &= ~report("box outside its image", (width <= 0) | (height <= 0), "dropped")
-            report("box partly outside its image", (abs(clipped - boxes) > ROUNDING).any(1), "clipped")
+            report("box partly outside its image", reduce(or_, (abs(clipped - boxes) > ROUNDING).T), "clipped")
             boxes = clipped
             keep &= ~report("duplicate box", _repeats(images, classes * 4 + kinds, boxes), "dropped")
         areas = np.where(declared_areas > 0, declared_areas, width * height)
 
     starts = np.searchsorted(images[keep], np.arange(len(labels.paths) + 1))
-    columns = boxes[keep], classes[keep], kinds[keep], areas[keep]
+    columns = boxes.compress(keep, 0), classes[keep], kinds[keep], areas[keep]
     split = Split(labels.paths, labels.ids, sizes, starts, *columns, labels.categories)
     return split if usable.all() else split.subset(np.flatnonzero(usable))
 

@@ -1,16 +1,18 @@
 """COCO JSON: annotation files, and the results files of detectors."""
 
 import codecs
-import math
 import re
+from array import array
 from collections import Counter
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, compress, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from numpy import ndarray
 
 from varifocal.data.labels import Labels
 from varifocal.data.tree import Tree, listed, split_named, stem
@@ -101,42 +103,50 @@ def _read_file(tree: Tree, path: str, split: str | None) -> Labels:
         name = image.file_name or str(image.id)
         labels.add_image(tree.find_image(name, path, split), name, path, (image.width or 0, image.height or 0))
     labels.ids = [image.id for image in document.images]
-    image_of = _index(labels.ids, list(range(len(labels.ids))), path, "image")
-
-    used = set(map(attrgetter("category_id"), annotations))
-    categories = document.categories or [_Category(i) for i in sorted(used - {None}, key=str)]
-    classes = [labels.add_class(each.id if each.name in (None, "") else each.name) for each in categories]
-    class_of = _index([category.id for category in categories], classes, path, "category")
-    # Of two categories with one name, the one in use comes last, and so gives the class its id.
-    labels.categories = dict(sorted(zip([c.id for c in categories], classes), key=lambda pair: pair[0] in used))
-    if unknown := used - class_of.keys():
-        raise DataError(f"{path}: annotations have category ids that are not listed: {listed([*map(str, unknown)])}")
-
-    usable = [a for a in annotations if a.bbox and len(a.bbox) == 4 and a.image_id in image_of]
-    if dropped := len(annotations) - len(usable):
-        message = "dropped: no bbox of four numbers, or an image_id that is not listed"
-        tree.problems.append(Problem("incomplete annotation", path, message, dropped))
 
     def column(name: str) -> Any:
-        return map(attrgetter(name), usable)
+        return map(attrgetter(name), annotations)
 
-    labels.images = np.fromiter(map(image_of.__getitem__, column("image_id")), np.int64, len(usable))
-    labels.labels = np.fromiter(map(class_of.__getitem__, column("category_id")), np.int32, len(usable))
-    labels.boxes = np.fromiter(chain.from_iterable(column("bbox")), np.float64, 4 * len(usable)).reshape(-1, 4)
-    labels.boxes[:, 2:] += labels.boxes[:, :2]
-    labels.kinds = np.array([CROWD if a.iscrowd else DIFFICULT if a.difficult else 0 for a in usable], np.uint8)
-    labels.areas = np.array([a.area or math.nan for a in usable])
+    images = _places(list(column("image_id")), labels.ids, path, "image")
+    category_ids = list(column("category_id"))
+    used = set(category_ids)
+    categories = document.categories or [_Category(i) for i in sorted(used - {None}, key=str)]
+    classes = [labels.add_class(each.id if each.name in (None, "") else each.name) for each in categories]
+    # Of two categories with one name, the one in use comes last, and so gives the class its id.
+    labels.categories = dict(sorted(zip([c.id for c in categories], classes), key=lambda pair: pair[0] in used))
+    places = _places(category_ids, [category.id for category in categories], path, "category")
+    if unknown := {str(category_ids[row]) for row in np.flatnonzero(places < 0).tolist()}:
+        raise DataError(f"{path}: annotations have category ids that are not listed: {listed(sorted(unknown))}")
+
+    usable = (images >= 0) & (np.array(bytearray([len(a.bbox or ()) == 4 for a in annotations])) > 0)
+    if dropped := int((~usable).sum()):
+        message = "dropped: no bbox of four numbers, or an image_id that is not listed"
+        tree.problems.append(Problem("incomplete annotation", path, message, dropped))
+        annotations = list(compress(annotations, usable))
+    labels.images, labels.labels = images[usable], np.array(classes, np.int32)[places[usable]]
+    labels.boxes = np.fromiter(chain.from_iterable(column("bbox")), np.float64, 4 * len(annotations)).reshape(-1, 4)
+    for axis in 0, 1:
+        labels.boxes[:, axis + 2] += labels.boxes[:, axis]
+    labels.kinds = np.array(bytearray([CROWD if a.iscrowd else DIFFICULT if a.difficult else 0 for a in annotations]))
+    labels.areas = np.fromiter(column("area"), np.float64, len(annotations))  # None becomes NaN
     return labels
 
 
-def _index(ids: list[Id], values: list[int], path: str, what: str) -> dict[Any, int]:
-    """A map in which 7 and "7" are the same id, as files edited by scripts mix them."""
-    exact = dict(zip(ids, values))
+def _places(wanted: list[Any], ids: list[Id], path: str, what: str) -> ndarray:
+    """Where in `ids` each wanted id is, or -1. 7 and "7" are the same, as files edited by scripts mix them."""
+    exact = dict(zip(ids, range(len(ids))))
     if len(exact) < len(ids):
         repeated = Counter(ids).most_common(1)[0][0]
         raise DataError(f"{path}: the {what} id {repeated} is listed more than once")
+    with suppress(TypeError, OverflowError):  # the usual small numbers go through a table, which is much faster
+        known, asked = (np.asarray(array("I", numbers)) for numbers in (ids, wanted))
+        if (largest := max(known.max(initial=0), asked.max(initial=0))) < 1 << 24:
+            table = np.zeros(largest + 1, np.int32)
+            table[known] = np.arange(1, len(known) + 1)
+            return table[asked] - 1
     other = (str(i) if isinstance(i, int) else int(i) if i.isdecimal() and len(i) < 20 else i for i in ids)
-    return dict(zip(other, values)) | exact
+    either = dict(zip(other, range(len(ids)))) | exact
+    return np.fromiter(map(either.get, wanted, repeat(-1)), np.int32, len(wanted))
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
