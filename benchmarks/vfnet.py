@@ -65,8 +65,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     describe("cpu")
     network = varifocal.create("vfnet", backbone="resnet50", num_classes=80, pretrained=False)
-    network.backbone.freeze(early_layers=True, statistics=True)
-    network.head.classify.weight.data *= 2  # so that some thousands of candidates pass the threshold
+    network.backbone.freeze(trained=True)
+    network.head.classify.weight.data *= 6  # so that some thousands of candidates pass the threshold
     pixels = np.random.default_rng(0).integers(0, 256, (800, 1088, 3), np.uint8)
     preprocessing = Preprocessing(1333, network.backbone.mean, network.backbone.std, 800)
     images, corners = stacked([normalised(pixels, preprocessing)]), torch.rand(10, 2) * 500

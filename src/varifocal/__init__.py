@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from varifocal.comparison.trials import compare
     from varifocal.data.checks import check
     from varifocal.data.conversion import convert
     from varifocal.data.loading import load_dataset
@@ -23,6 +24,7 @@ _HOMES = {
     "Detections": "records",
     "Detector": "inference.detector",
     "check": "data.checks",
+    "compare": "comparison.trials",
     "convert": "data.conversion",
     "create": "models.network",
     "evaluate": "scoring",
@@ -34,7 +36,7 @@ _HOMES = {
     "train": "training.train",
 }
 __all__ = [
-    "DataError", "Detections", "Detector", "check", "convert", "create", "evaluate", "export",
+    "DataError", "Detections", "Detector", "check", "compare", "convert", "create", "evaluate", "export",
     "import_checkpoint", "load", "load_dataset", "predict", "train",
 ]  # fmt: skip
 

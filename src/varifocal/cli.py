@@ -1,5 +1,6 @@
 """The `varifocal` command: options in, text out."""
 
+import inspect
 import json
 import os
 import sys
@@ -86,6 +87,35 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         _print_figures(json.loads((out / "metrics.json").read_bytes())["best"] | {"split": "val"})
         print(f"\nThe model is {out / 'model.safetensors'}" + (f"; see {out / 'report.html'}" if report else ""))
+
+
+def _with_training_options(command: Any) -> Any:
+    """Put in place of `**options` those of `train` that the command does not declare itself."""
+    own, shared = (dict(inspect.signature(function).parameters) for function in (command, train))
+    parameters = [each for name, each in (own | shared | own).items() if name not in ("options", "resume")]
+    command.__signature__ = inspect.Signature(parameters)
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
+@app.command()
+@_with_training_options
+def compare(
+    data: Data,
+    out: Annotated[Path, Option(help="The comparison's folder. Runs that it holds are continued.")],
+    models: Annotated[str, Option(metavar="A,B", help="Those of --model.")] = "",
+    losses: Annotated[str, Option(metavar="X,Y", help="Those of --loss. [default: each model's own]")] = "",
+    switches: Annotated[str, Option(metavar="star,refine", help="Try these on and off.")] = "",
+    seeds: Annotated[int, Option(help="Runs of each combination.")] = 3,
+    split: Annotated[str | None, Option(help="The split to score. [default: val]")] = None,
+    report: Annotated[bool, Option(help="Write each run's report.html.")] = False,
+    **options: Any,
+) -> None:
+    """Train several models or losses on equal terms, and say which differences are real."""
+    chosen: dict[str, Any] = {"models": models, "losses": losses, "switches": switches, "seeds": seeds}
+    varifocal.compare(data, out=out, split=split, report=report, **chosen, **options)
+    if os.environ.get("RANK", "0") == "0":
+        print((out / "results.md").read_text("utf-8"), f"See {out / 'results.png'}", sep="\n")
 
 
 @app.command()

@@ -1,4 +1,6 @@
-"""Choosing a device."""
+"""Choosing a device and its precision."""
+
+from importlib import import_module
 
 import torch
 
@@ -11,3 +13,17 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"the device {name} cannot be used: {str(error).splitlines()[0][:200]}") from error
     return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it multiplies bfloat16 in hardware: GPUs from Ampere on, and CPUs from Zen 4 and Sapphire Rapids."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(import_module("llvmlite.binding").get_host_cpu_features().get("avx512bf16"))
+
+
+def best_precision(device: torch.device) -> str:
+    """bfloat16 where it is native, as it needs no loss scaling; else float16 on GPUs with tensor cores."""
+    if has_bfloat16(device):
+        return "bfloat16"
+    return "float16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7 else "float32"

@@ -23,7 +23,7 @@ def gradients(processes, model, loss, counts):
     ).double()
     images, boxes = torch.randn(2, 3, 64, 96).double(), [random_boxes(count, 30, 8, 30) for count in counts]
     own = slice(processes.rank, None, processes.count)
-    learner = Learner(network, Settings(), processes, from_weights=False)
+    learner = Learner(network, Settings(precision="float32"), processes, from_weights=False)
     network.eval()
     learner.gradients([Batch(images[own], Truth.of(boxes[own], [torch.arange(len(b)) % 2 for b in boxes[own]]), [])])
     return torch.cat([parameter.grad.flatten() for parameter in network.parameters() if parameter.requires_grad])

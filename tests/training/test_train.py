@@ -10,7 +10,7 @@ from helpers import TINY, write
 import varifocal
 from varifocal.inference.card import Preprocessing
 from varifocal.models.catalog import MODELS
-from varifocal.training import learner, loop
+from varifocal.training import learner, loop, optimizers
 from varifocal.training.batches import Batches
 from varifocal.training.settings import Settings, gather
 
@@ -28,18 +28,18 @@ def test_learns_and_keeps_its_best_weights(trained):
     assert json.loads((trained / "settings.json").read_text())["versions"]["torch"] in torch.__version__
 
 
-@pytest.mark.parametrize("augment", [True, False])
-def test_boxes_follow_their_pixels(tmp_path, augment):
+@pytest.mark.parametrize("crop", [32, 128, None])
+def test_boxes_follow_their_pixels(tmp_path, crop):
     pixels = np.zeros((100, 160, 3), np.uint8)
     pixels[30:60, 10:70] = 255
     cv2.imwrite(str(tmp_path / "a.png"), pixels)
     write(tmp_path / "a.csv", "file,xmin,ymin,xmax,ymax\na.png,10,30,70,60")
     split, settings = varifocal.load_dataset(tmp_path).splits["train"], Preprocessing(128, (0,) * 3, (255,) * 3)
-    images, truth, _ = Batches(split, settings, batch_size=16, seed=0, augment=augment, flip=True).get(0, range(16))
-    for image, box in zip(images, truth.boxes, strict=True):
+    images, truth, _ = Batches(split, settings, batch_size=16, seed=0, crop=crop, flip=True).get(0, range(16))
+    for image, box in zip(images[truth.images], truth.boxes, strict=True):
         y, x = (image[0] > image[0].max() / 2).nonzero().T
         assert (torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1]) - box).abs().max() < 1
-    assert len(truth.boxes.unique(dim=0)) == (16 if augment else 2)
+    assert len(truth.boxes.unique(dim=0)) in (range(12, 17) if crop else [2])
 
 
 def test_without_a_validation_split_one_is_held_out_and_remembered(shapes, trained, tmp_path, capsys):
@@ -130,7 +130,7 @@ def test_mixed_precision_trains(shapes, tmp_path, precision):
 def test_the_published_recipe(shapes, tmp_path):
     settings = Settings(**gather("vfnet-r50-1x", {}))
     moments = (0, 0), (250, 0.003), (500, 0.006), (60_000, 8 / 12), (85_000, 11 / 12)
-    assert [learner.rate_factor(settings, *moment) for moment in moments] == pytest.approx([0.1, 0.55, 1, 0.1, 0.01])
+    assert [optimizers.rate_factor(settings, *moment) for moment in moments] == pytest.approx([0.1, 0.55, 1, 0.1, 0.01])
     detector = varifocal.train(shapes, out=tmp_path, config="vfnet-r50-1x", steps=2, short_side=48, **TINY)
     assert detector.network.architecture.model == "vfnet" and detector.card.preprocessing.resized((192, 128)) == (
         72,

@@ -5,7 +5,7 @@ from numpy import ndarray
 
 from varifocal.records import CROWD, Split
 
-SMALL_OBJECT = 18  # pixels that we want across all but the smallest tenth of the objects
+SIDES_WANTED = {0.1: 18, 0.5: 34}  # pixels across, for the object at each of these quantiles of size
 FEW_OBJECTS = 20  # a class with fewer counts for less, so that one stray label cannot set the size
 MIN_LEARNABLE = 4  # pixels across; half a cell of the finest level
 SMALLEST, LARGEST = 256, 1344
@@ -18,14 +18,18 @@ def relative_sizes(split: Split) -> ndarray:
     return np.where((split.kinds != CROWD) & (long_sides > 0), sides / long_sides.clip(1), np.nan)
 
 
-def suitable_size(split: Split) -> int:
-    """The long side, a multiple of 32, at which small objects show. Images are enlarged only for tiny ones."""
+def class_shares(labels: ndarray) -> ndarray:
+    """A weight for each object, under which all classes count alike, as they do in AP."""
+    return 1 / np.bincount(labels)[labels].clip(FEW_OBJECTS)
+
+
+def suitable_size(split: Split, detail: float = 1.0) -> int:
+    """The long side, a multiple of 32, at which objects show well. Images are enlarged only for tiny ones."""
     relative, native = relative_sizes(split), float(np.median(split.sizes.max(1)))
     if not (known := ~np.isnan(relative)).any():
         return SMALLEST
-    # AP counts every class alike, so a rare class of small objects matters as much as a common one.
-    labels = split.labels[known]
-    weights = 1 / np.bincount(labels)[labels].clip(FEW_OBJECTS)
-    needed = SMALL_OBJECT / np.quantile(relative[known], 0.1, weights=weights, method="inverted_cdf")
-    size = min(max(needed, SMALLEST), max(native, needed / 2), LARGEST)
+    weights = class_shares(split.labels[known])
+    small, typical = np.quantile(relative[known], list(SIDES_WANTED), weights=weights, method="inverted_cdf")
+    wanted = np.divide(list(SIDES_WANTED.values()), (small, typical))
+    size = min(detail * max(*wanted, SMALLEST), max(native, wanted[0] / 2), LARGEST)
     return max(64, 32 * round(size / 32))

@@ -11,6 +11,7 @@ from varifocal.records import Id
 
 DEFAULT_THRESHOLD = 0.3
 MAX_SIZE = 8192
+VOTER_IOU, VOTER_SCORE = 0.5, 0.5  # a box votes by how far it passes this IoU, and this share of the kept box's score
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Suppression:
     max_detections: int = 100
     per_level: int = 1000  # candidates
     drop_empty: bool = True  # torchvision keeps boxes that clipping has flattened
+    vote: bool = False  # whether each kept box becomes a weighted mean of those like it
 
 
 @dataclass(frozen=True)

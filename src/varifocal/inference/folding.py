@@ -8,6 +8,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from varifocal.models.depthwise import Depthwise
 from varifocal.models.network import Network
 
 
@@ -25,7 +26,7 @@ def folded(network: Network) -> Network:
         elif id(inputs[0]) in outputs:
             pairs[outputs[id(inputs[0])][0]] = names[module]
 
-    watched = [module for module in names if type(module) in (nn.Conv2d, nn.BatchNorm2d, BatchNormAct2d)]
+    watched = [module for module in names if type(module) in (nn.Conv2d, Depthwise, nn.BatchNorm2d, BatchNormAct2d)]
     hooks = [module.register_forward_hook(watch) for module in watched]
     device = next(network.parameters()).device
     probe = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)).to(device)

@@ -10,8 +10,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from varifocal import ops
-from varifocal.inference.card import Card, Suppression
+from varifocal import kernels, ops
+from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card, Suppression
 from varifocal.inference.folding import folded
 from varifocal.inference.preprocessing import Prepared, normalised, stacked
 from varifocal.models.heads.dense import Candidates
@@ -37,13 +37,19 @@ class TorchRunner:
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
         head, settings = self.fast.head, card.suppression
-        # A candidate below the threshold can only suppress others below it, so it need not be decoded.
-        min_score = settings.min_score if head.raises_scores else max(settings.min_score, threshold - 1e-6)
+        # A candidate below the threshold can only suppress others below it, so unless it votes it need not be decoded.
+        needed = 0 if head.raises_scores else threshold * (VOTER_SCORE if settings.vote else 1)
+        min_score = max(settings.min_score, needed - 1e-6)
         candidates = head.decode(self.raw(batch, card), min_score, settings.per_level)
         found = []
         for own in per_image(candidates, batch, settings):
             kept, scores = suppress(own, settings)
-            found.append((own.boxes[kept].numpy(), scores.numpy(), own.labels[kept].numpy()))
+            boxes, old_scores, labels, rows = (t.numpy() for t in (own.boxes, own.scores, own.labels, kept))
+            if settings.vote:
+                final = kernels.load("nms", "numba").voted(boxes, old_scores, labels, rows, VOTER_IOU, VOTER_SCORE)
+            else:
+                final = boxes[rows]
+            found.append((final, scores.numpy(), labels[rows]))
         return found
 
 

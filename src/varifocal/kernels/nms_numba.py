@@ -125,3 +125,23 @@ def soft(
                 waiting[count] = i
                 count += 1
     return kept[:total]
+
+
+@cpu_kernel
+def voted(boxes: ndarray, scores: ndarray, labels: ndarray, kept: ndarray, min_iou: float, share: float) -> ndarray:
+    """Each kept box as the mean of its class, weighted by (IoU - `min_iou`) * (score - `share` of its own score)."""
+    means = np.zeros((kept.size, 4))
+    for row in range(kept.size):
+        index = kept[row]
+        box, total = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]), 0.0
+        for i in range(scores.size):
+            lead = scores[i] - share * scores[index]
+            if labels[i] == labels[index] and lead > 0:
+                weight = lead * (_iou(box, boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3]) - min_iou)
+                if weight > 0:
+                    total += weight
+                    for side in range(4):
+                        means[row, side] += weight * boxes[i, side]
+        for side in range(4):
+            means[row, side] = means[row, side] / total if total else box[side]
+    return means.astype(boxes.dtype)

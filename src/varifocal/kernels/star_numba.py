@@ -4,7 +4,7 @@ Each thread samples a block of cells and multiplies it straight away, so the nin
 cache, and the backward pass samples again instead of storing it.
 
 All backends take `features` [B, H, W, C], `cells` [R] as flat indices into B*H*W, `distances` [R, 4] and
-`weight` [O, 9*C], all contiguous.
+`weight` [O, 9*C], all contiguous. They sample in float32, and multiply in the type of `weight`.
 """
 
 from collections.abc import Iterator
@@ -133,13 +133,13 @@ def _sampled_blocks(
 
 
 def forward(features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
-    out = features.new_empty(len(cells), len(weight))
+    out = weight.new_empty(len(cells), len(weight))
     inference = torch.is_inference_mode_enabled()
 
     def work(start: int, stop: int) -> None:
         with torch.inference_mode(inference):  # the mode belongs to a thread, and `out` may need it
             for rows, columns in _sampled_blocks(features, cells, distances, start, stop):
-                torch.mm(columns, weight.T, out=out[rows])
+                torch.mm(columns.to(weight.dtype), weight.T, out=out[rows])
 
     map_ranges(work, len(cells), MIN_FLOPS_PER_THREAD // weight.numel())
     return out
@@ -157,10 +157,11 @@ def backward(
         own = cells.numpy()[start:stop]
         images = slice(own.min() // per_image, own.max() // per_image + 1)
         summed = torch.zeros_like(features[images]) if start else grad_features[images]
-        grad_weight = torch.zeros_like(weight)
+        grad_weight = torch.zeros_like(weight, dtype=features.dtype)
         for rows, columns in _sampled_blocks(features, cells, distances, start, stop):
-            grad_weight.addmm_(grad[rows].T, columns)
-            torch.mm(grad[rows], weight, out=columns)
+            products = columns.to(weight.dtype)
+            grad_weight += grad[rows].T @ products
+            columns.copy_(torch.mm(grad[rows], weight, out=products))
             _scatter(
                 shape,
                 features.numpy().ravel(),
@@ -178,4 +179,4 @@ def backward(
     for images, summed, part in others:
         grad_features[images] += summed
         grad_weight += part
-    return grad_features, grad_distances, grad_weight
+    return grad_features, grad_distances, grad_weight.to(weight.dtype)

@@ -76,13 +76,13 @@ def _sample(features: Tensor, cells: Tensor, distances: Tensor) -> Tensor:
 
 
 def forward(features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
-    return _sample(features, cells, distances) @ weight.T
+    return _sample(features, cells, distances).to(weight.dtype) @ weight.T
 
 
 def backward(
     grad: Tensor, features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_weight = grad.T @ _sample(features, cells, distances)
+    grad_weight = grad.T @ _sample(features, cells, distances).to(weight.dtype)
     grad_features, grad_distances = torch.zeros_like(features), torch.zeros_like(distances)
-    _launch(features, cells, distances, grad @ weight, grad_features, grad_distances)
+    _launch(features, cells, distances, (grad @ weight).float(), grad_features, grad_distances)
     return grad_features, grad_distances, grad_weight

@@ -13,11 +13,12 @@ def focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
     gamma, alpha_1, alpha_0 = params
     p, not_p, loss_1, loss_0 = logistic(x)
     not_q = 1.0 - q
-    entropy = q * loss_1 + not_q * loss_0
-    miss = nonzero(q * not_p + not_q * p)
-    weight = (q * alpha_1 + not_q * alpha_0) * power(miss, log(miss), gamma)
-    focusing = gamma * (not_q - q) * (p * not_p / miss * entropy)
-    return weight * entropy, weight * (not_q * p - q * not_p + focusing)
+    positive = q > 0.0  # the general case covers q = 0 too, but this way a compiler can drop it for the background
+    entropy = where(positive, q * loss_1 + not_q * loss_0, loss_0)
+    miss = nonzero(where(positive, q * not_p + not_q * p, p))
+    weight = (q * alpha_1 + not_q * alpha_0) * power(miss, where(positive, log(miss), -loss_1), gamma)
+    focusing = gamma * (not_q - q) * (where(positive, p * not_p / miss, not_p) * entropy)
+    return weight * entropy, weight * (where(positive, not_q * p - q * not_p, p) + focusing)
 
 
 def varifocal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from varifocal.models.depthwise import speed_up_depthwise
+
 FROZEN_STRIDE = 4  # pretrained layers at this resolution and finer stay fixed
 # timm's ways to free a transformer from the image size that it was trained at.
 _ANY_SIZE: list[dict[str, Any]] = [{"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}]
@@ -23,6 +25,7 @@ class Backbone(nn.Module):
     def __init__(self, name: str, strides: Sequence[int], pretrained: bool | Path) -> None:
         super().__init__()
         self.body: Any = _create(name, pretrained)
+        speed_up_depthwise(self.body)
         self.strides, reductions = strides, self.body.feature_info.reduction()
 
         def nearest(stride: int) -> int:
@@ -43,8 +46,8 @@ class Backbone(nn.Module):
             chosen.append(functional.interpolate(level, size, mode="bilinear") if resized else level)
         return chosen
 
-    def freeze(self, *, early_layers: bool, statistics: bool) -> None:
-        """Fix what should not train. Layers that no output depends on are always fixed."""
+    def freeze(self, *, trained: bool) -> None:
+        """Fix the layers that no output depends on; and if it is `trained`, its early layers and its statistics."""
         self.eval().requires_grad_()
         parameters = list(self.parameters())
         probe = parameters[0].new_zeros(1, 3, 64, 64)
@@ -57,12 +60,12 @@ class Backbone(nn.Module):
 
         with torch.enable_grad():
             used = feeding(self(probe))
-            maps = zip(self.body(probe), self.body.feature_info.reduction()) if early_layers else ()
+            maps = zip(self.body(probe), self.body.feature_info.reduction()) if trained else ()
             early = feeding([level for level, reduction in maps if reduction <= FROZEN_STRIDE])
         for parameter, is_used, is_early in zip(parameters, used, early):
             parameter.requires_grad_(is_used and not is_early)
         norms = [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]
-        self._fixed_norms = [n for n in norms if statistics or not any(p.requires_grad for p in n.parameters())]
+        self._fixed_norms = [n for n in norms if trained or not any(p.requires_grad for p in n.parameters())]
         self.train()
 
     def train(self, mode: bool = True) -> Self:

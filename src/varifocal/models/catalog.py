@@ -30,8 +30,10 @@ class Family(NamedTuple):
     nms: tuple[str, ...] = ("greedy",)  # the default first
     nms_iou: float = 0.6
     min_score: float = 0.05
+    vote: bool = False
 
 
+DEFAULT_MODEL = "vfnet-lite"
 _RETINA = Family(RetinaHead, switches=("torchvision", "norm"), extend_backbone=True, relu_between=False, nms_iou=0.5)
 MODELS = {
     "vfnet-lite": Family(
@@ -40,7 +42,9 @@ MODELS = {
         backbone="mobilenetv4_conv_small",
         shapes=((64, 1), (96, 2), (128, 2)),
         switches=("star", "refine"),
+        nms_iou=0.55,
         min_score=0.02,
+        vote=True,
     ),
     "vfnet": Family(VarifocalHead, "varifocal", shapes=((64, 1), (128, 2), (256, 3)), switches=("star", "refine")),
     "retinanet": _RETINA,

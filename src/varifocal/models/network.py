@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from varifocal.assign import Truth
 from varifocal.models.backbone import Backbone
-from varifocal.models.catalog import MODELS, Family
+from varifocal.models.catalog import DEFAULT_MODEL, MODELS, Family
 from varifocal.models.heads.objective import CLASS_LOSSES, ClassLoss
 from varifocal.models.pyramid import Pyramid
 
@@ -99,7 +99,7 @@ class Network(nn.Module):
 
 
 def create(
-    model: str = "vfnet-lite",
+    model: str = DEFAULT_MODEL,
     *,
     num_classes: int,
     backbone: str | None = None,
@@ -122,5 +122,5 @@ def create(
     """
     architecture = Architecture(model, num_classes, backbone, width, depth, loss, alpha, gamma, cover, switches)
     network = Network(architecture, pretrained)
-    network.backbone.freeze(early_layers=pretrained, statistics=pretrained and network.large)
+    network.backbone.freeze(trained=pretrained)
     return network

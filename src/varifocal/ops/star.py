@@ -75,7 +75,7 @@ def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor
     # Half precision cannot hold a position on a wide map.
     working = torch.promote_types(features.dtype, torch.float32)
     features, distances = features.to(working), distances.to(working)
-    matrix = weight.to(working).permute(0, 2, 3, 1).flatten(1)
+    matrix = weight.to(result if autocast else working).permute(0, 2, 3, 1).flatten(1)
     if torch.compiler.is_compiling():
         portable = torch.compiler.is_exporting()  # an exported graph must run without this package
         backend = "numba" if features.is_cpu and working == torch.float32 and not portable else "torch"
@@ -130,7 +130,7 @@ torch.library.impl("varifocal::star_backward", "default", partial(_run, "backwar
 
 @torch.library.register_fake("varifocal::star_forward")
 def _(backend: str, features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
-    return features.new_empty(cells.shape[0], weight.shape[0])
+    return weight.new_empty(cells.shape[0], weight.shape[0])
 
 
 @torch.library.register_fake("varifocal::star_backward")

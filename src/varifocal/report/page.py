@@ -14,10 +14,9 @@ from varifocal.data.checks import has_pictures
 from varifocal.evaluation.average_precision import run_coco
 from varifocal.evaluation.calibration import best_threshold
 from varifocal.evaluation.evaluate import Evaluation
-from varifocal.evaluation.matching import EXCUSED, WRONG, match
+from varifocal.evaluation.matching import EXCUSED, WRONG, match, rank_correlation, true_ious
 from varifocal.evaluation.scored import Scored
 from varifocal.inference.card import DEFAULT_THRESHOLD
-from varifocal.overlaps import ious
 from varifocal.records import ORDINARY, Split
 from varifocal.report import pictures, plots
 from varifocal.report.pictures import Pictures
@@ -131,20 +130,9 @@ def _confusion(split: Split, classes: list[str], kept: Scored) -> dict[str, Any]
 
 
 def _ranking(split: Split, found: Scored) -> dict[str, Any] | None:
-    best = np.zeros(len(found.scores))
-    for image in np.unique(found.images):
-        rows, own = split.rows(image), found.rows(image)
-        counts = (found.labels[own, None] == split.labels[rows]) & (split.kinds[rows] == ORDINARY)
-        best[own] = (ious(found.boxes[own], split.boxes[rows]) * counts).max(1, initial=0)
-    overlaps, scores = best[best > 0.1], found.scores[best > 0.1]
-    if len(np.unique(overlaps)) < 2 or len(np.unique(scores)) < 2:
-        return None
-
-    def ranks(values: ndarray) -> ndarray:
-        ordered = np.sort(values)
-        return ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")  # ties share a rank
-
-    return {"plot": plots.scatter(overlaps, scores), "correlation": np.corrcoef(ranks(overlaps), ranks(scores))[0, 1]}
+    overlaps, scores = true_ious(split, found)
+    correlation = rank_correlation(overlaps, scores)
+    return None if correlation is None else {"plot": plots.scatter(overlaps, scores), "correlation": correlation}
 
 
 def _worst(split: Split, classes: list[str], kept: Scored, drawer: Pictures) -> list[dict[str, Any]]:

@@ -8,12 +8,11 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.inference.card import Preprocessing
-from varifocal.inference.preprocessing import SIZE_MULTIPLE, normalised, resized
+from varifocal.inference.preprocessing import normalised, resized
 from varifocal.overlaps import areas
-from varifocal.records import Split
+from varifocal.training.sampling import Pick
 
-ZOOM = 1.3  # at most, in and out
-MIN_VISIBLE = 0.3  # an object cut down to less is neither taught nor punished
+MIN_VISIBLE = 0.8  # an object cut down to less is neither taught nor punished
 TONE = 0.15
 
 
@@ -24,13 +23,6 @@ class Example(NamedTuple):
     crowd: ndarray  # for each box, whether it only marks a region to ignore
 
 
-def canvas_for(split: Split, settings: Preprocessing) -> tuple[int, int]:
-    """The typical shape of the resized images."""
-    scales = np.array([settings.scale(size) for size in split.sizes.tolist()])
-    width, height = np.exp(np.log(split.sizes * scales[:, None]).mean(0))
-    return max(2, round(width / SIZE_MULTIPLE)) * SIZE_MULTIPLE, max(2, round(height / SIZE_MULTIPLE)) * SIZE_MULTIPLE
-
-
 def whole(source: Example, size: tuple[int, int], settings: Preprocessing) -> Example:
     """Just as in prediction."""
     scaled = settings.resized(size)
@@ -38,13 +30,18 @@ def whole(source: Example, size: tuple[int, int], settings: Preprocessing) -> Ex
     return source._replace(values=values, boxes=source.boxes * np.tile(np.divide(scaled, size), 2))
 
 
-def jittered(
-    source: Example, size: tuple[int, int], settings: Preprocessing, canvas: tuple[int, int], rng: np.random.Generator
+def cropped(
+    source: Example, size: tuple[int, int], settings: Preprocessing, canvas: tuple[int, int], pick: Pick
 ) -> Example:
-    """Zoomed, moved and toned at random, on a canvas that it fills where it can."""
-    scale = settings.scale(size) * math.exp(rng.uniform(-1, 1) * math.log(ZOOM))
-    width, height = (max(1, round(side * scale)) for side in size)
-    left, top = (round(rng.uniform(0, 1) * (room - side)) for room, side in zip(canvas, (width, height)))
+    """Zoomed, moved and toned at random, on a canvas that it fills where it can and that holds the chosen object."""
+    rng = pick.rng
+    width, height = (max(1, round(side * pick.scale)) for side in size)
+    spare = np.subtract(canvas, (width, height))
+    low, high = np.minimum(spare, 0), np.maximum(spare, 0)
+    if pick.focus is not None:
+        box = source.boxes[pick.focus] * pick.scale
+        low, high = np.clip([-box[:2], canvas - box[2:]], low, high)
+    left, top = (low + rng.random(2) * (high - low)).round().astype(int).tolist()
     x, y = max(left, 0), max(top, 0)
     crop = resized(source.values, (width, height))[y - top : canvas[1] - top, x - left : canvas[0] - left]
     gains = np.exp(rng.uniform(-TONE, TONE) + rng.uniform(-TONE, TONE, 3) / 4)

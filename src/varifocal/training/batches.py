@@ -2,9 +2,9 @@
 
 import math
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -17,6 +17,7 @@ from varifocal.inference.preprocessing import padded_shape, resized, stacked
 from varifocal.records import CROWD, DataError, Split
 from varifocal.training import augmentation
 from varifocal.training.augmentation import Example
+from varifocal.training.sampling import ZOOM, Pick, Sampler
 
 CACHE_BYTES = 2 << 30  # a data set that takes more than this, decoded, streams from the disk
 
@@ -28,23 +29,26 @@ class Batch(NamedTuple):
 
 
 class Batches:
+    """Crops of at least `crop` pixels a side; or, without it, whole images that are only mirrored."""
+
     def __init__(
-        self, split: Split, settings: Preprocessing, *, batch_size: int, seed: int, augment: bool, flip: bool
+        self, split: Split, settings: Preprocessing, *, batch_size: int, seed: int, crop: int | None, flip: bool
     ) -> None:
-        self.split, self.settings, self.batch_size, self.seed, self.flip = split, settings, batch_size, seed, flip
-        self.canvas = augmentation.canvas_for(split, settings) if augment else None
+        self.split, self.settings, self.batch_size, self.flip = split, settings, batch_size, flip
+        self.sampler = Sampler(split, settings, seed, crop)
         self.steps_per_epoch = math.ceil(len(split) / batch_size)
         self.unreadable: set[int] = set()
-        self._kept_side = settings.long_side * (augmentation.ZOOM if augment else 1)
+        self._kept_side = settings.long_side * (ZOOM if crop else 1)
         shrink = (self._kept_side / split.sizes.max(1)).clip(max=1)
         fits = 3 * (split.sizes.prod(1) * shrink**2).sum() < CACHE_BYTES
         self._pixels = lru_cache(None if fits else 0)(self._decode)
-        self._order = lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(split)))
 
     def get(self, step: int, slots: range) -> Batch:
         """Some of the places in a step's batch; processes and accumulated passes each take their own."""
         epoch, within = divmod(step, self.steps_per_epoch)
-        paths, examples = zip(*(self._example(epoch, within * self.batch_size + slot) for slot in slots))
+        picks = [self.sampler.pick(epoch, within * self.batch_size + slot) for slot in range(self.batch_size)]
+        canvas = self.sampler.canvas(picks) if self.sampler.crop else None
+        paths, examples = zip(*(self._example(picks[slot], canvas) for slot in slots))
         truth = Truth.of(
             [torch.from_numpy(example.boxes[~example.crowd]) for example in examples],
             [torch.from_numpy(example.labels[~example.crowd]) for example in examples],
@@ -53,20 +57,20 @@ class Batches:
         )
         return Batch(stacked([example.values for example in examples]), truth, list(paths))
 
-    def _example(self, epoch: int, position: int) -> tuple[str, Example]:
-        image, pixels = self._next_readable(self._order(epoch), position)
-        rows, rng = self.split.rows(image), np.random.default_rng([self.seed, epoch, position, 1])
-        width, height = self.split.sizes[image].tolist()
+    def _example(self, pick: Pick, canvas: tuple[int, int] | None) -> tuple[str, Example]:
+        image, pixels = self._next_readable(pick.image)
+        rows, (width, height) = self.split.rows(image), self.split.sizes[image].tolist()
+        if image != pick.image:
+            pick = Pick(image, None, self.settings.scale((width, height)), pick.rng)
         example = Example(pixels, self.split.boxes[rows], self.split.labels[rows], self.split.kinds[rows] == CROWD)
-        if self.flip and rng.random() < 0.5:
+        if self.flip and pick.rng.random() < 0.5:
             example = augmentation.mirrored(example, (width, height))
-        if self.canvas is None:
+        if canvas is None:
             return self.split.paths[image], augmentation.whole(example, (width, height), self.settings)
-        return self.split.paths[image], augmentation.jittered(example, (width, height), self.settings, self.canvas, rng)
+        return self.split.paths[image], augmentation.cropped(example, (width, height), self.settings, canvas, pick)
 
-    def _next_readable(self, order: ndarray, position: int) -> tuple[int, ndarray]:
-        for skipped in range(len(order)):
-            image = int(order[(position + skipped) % len(order)])
+    def _next_readable(self, first: int) -> tuple[int, ndarray]:
+        for image in chain(range(first, len(self.split)), range(first)):
             if image not in self.unreadable:
                 try:
                     return image, self._pixels(image)

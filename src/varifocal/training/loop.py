@@ -55,13 +55,15 @@ class Loop:
                 f"batch_size {self.batch_size} does not divide among {processes.count} processes "
                 f"and {settings.accumulate} accumulated passes"
             )
-        options = {
-            "batch_size": self.batch_size,
-            "seed": settings.seed,
-            "augment": settings.augment,
-            "flip": settings.flip,
-        }
-        self.batches = Batches(train, plan.card.preprocessing, **options)  # type: ignore[arg-type]
+        crop = settings.crop if settings.augment else None
+        self.batches = Batches(
+            train,
+            plan.card.preprocessing,
+            batch_size=self.batch_size,
+            seed=settings.seed,
+            crop=crop,
+            flip=settings.flip,
+        )
         self.val = val
         self.total_steps = min(settings.steps or math.inf, (settings.epochs or math.inf) * self.batches.steps_per_epoch)
         self.budget = 60 * (settings.minutes or math.inf)

@@ -17,13 +17,15 @@ from varifocal.evaluation.scored import detection_limit
 from varifocal.inference.card import Card, Preprocessing, Suppression
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import load
+from varifocal.models.catalog import DEFAULT_MODEL
 from varifocal.models.network import Architecture, Network
 from varifocal.records import CROWD, ORDINARY, DataError, Dataset, Split
 from varifocal.training.processes import Processes
 from varifocal.training.run_folder import Plan, describe
-from varifocal.training.settings import Settings
+from varifocal.training.settings import SWITCHES, Settings
 
 DEFAULT_STEPS, DEFAULT_EPOCHS = 2500, (12, 150)  # about this many steps, within these bounds
+MIN_CROP, CROP_SHARE = 224, 0.4  # in pixels, and of the size
 LEVEL_SAMPLES = 500
 
 
@@ -54,7 +56,7 @@ def make_plan(
     settings: Settings, dataset: Dataset, train: Split, held_out: Split | None, processes: Processes
 ) -> tuple[Plan, Network]:
     start = load(settings.init, device="cpu") if settings.init else None
-    architecture = _architecture(settings, len(dataset.classes), start)
+    architecture = choose_architecture(settings, len(dataset.classes), start)
     family = architecture.family
     method: Any = settings.nms or family.nms[0]
     if method not in family.nms:
@@ -63,7 +65,7 @@ def make_plan(
     network = Network(architecture, pretrained if start is None else False)
     if start:
         _carry_over(start, network, dataset.classes)
-    architecture, size = network.architecture, settings.size or suitable_size(train)
+    architecture, size = network.architecture, settings.size or suitable_size(train, settings.detail)
 
     colours: Any = start.card.preprocessing if start else network.backbone
     limit = detection_limit(train)
@@ -71,10 +73,16 @@ def make_plan(
         dataset.classes,
         dataset.category_ids(),
         Preprocessing(size, colours.mean, colours.std, settings.short_side, levels=_levels(train)),
-        Suppression(method, family.nms_iou, family.min_score, limit, 10 * limit),
+        Suppression(method, family.nms_iou, family.min_score, limit, 10 * limit, vote=family.vote),
         held_out=fingerprints(held_out) if held_out else [],
     )
-    batch_size = settings.batch_size or _batch_size(size, len(train), processes) * processes.count * settings.accumulate
+    # A CPU pays for every pixel, so it learns fastest from small crops. A GPU would sit idle on them.
+    crop = settings.crop or (
+        min(size, max(MIN_CROP, round(CROP_SHARE * size))) if processes.device.type == "cpu" else size
+    )
+    each = _batch_size(crop if settings.augment else size, len(train), processes)
+    batch_size = settings.batch_size or each * processes.count * settings.accumulate
+    optimizer = settings.optimizer or ("adamw" if network.large else "muon")
     epochs = settings.epochs
     if not (settings.minutes or settings.epochs or settings.steps):
         epochs = int(np.clip(DEFAULT_STEPS / math.ceil(len(train) / batch_size), *DEFAULT_EPOCHS))
@@ -85,14 +93,16 @@ def make_plan(
         size=size,
         epochs=epochs,
         batch_size=batch_size,
-        lr=settings.lr or _learning_rate(settings, network, batch_size),
-        precision=settings.precision or _precision(processes.device),
+        crop=crop,
+        optimizer=optimizer,
+        lr=settings.lr or _learning_rate(optimizer, network, batch_size),
+        backbone_rate=settings.backbone_rate or (0.3 if network.large else 0.04),
     )
     return Plan(settings, architecture, card, describe(dataset), bool(start or pretrained)), network
 
 
-def _architecture(settings: Settings, classes: int, start: Detector | None) -> Architecture:
-    base = start.network.architecture if start else Architecture(settings.model or "vfnet-lite", classes)
+def choose_architecture(settings: Settings, classes: int, start: Detector | None) -> Architecture:
+    base = start.network.architecture if start else Architecture(settings.model or DEFAULT_MODEL, classes)
     given = {k: v for k in ("model", "backbone", "width", "depth") if (v := getattr(settings, k)) is not None}
     for name, value in given.items() if start else ():
         if value != getattr(base, name):
@@ -100,7 +110,7 @@ def _architecture(settings: Settings, classes: int, start: Detector | None) -> A
     if settings.loss not in (None, base.loss):
         base = replace(base, loss=settings.loss, alpha=None, gamma=None)
     given |= {k: v for k in ("alpha", "gamma") if (v := getattr(settings, k)) is not None}
-    switches = base.switches | {k: v for k in ("star", "refine") if (v := getattr(settings, k)) is not None}
+    switches = base.switches | {k: v for k in SWITCHES if (v := getattr(settings, k)) is not None}
     return replace(base, num_classes=classes, cover=settings.cover, switches=switches, **given)
 
 
@@ -134,17 +144,11 @@ def _levels(split: Split) -> Levels | None:
 
 def _batch_size(size: int, images: int, processes: Processes) -> int:
     """For each process. On a CPU, more steps of fewer images learn faster."""
-    pixels, most = (400_000, 8) if processes.device.type == "cpu" else (7_000_000, 16)
+    pixels, most = (300_000, 8) if processes.device.type == "cpu" else (7_000_000, 16)
     return max(2, min(max(round(pixels / size**2), 4), most, images // processes.count))
 
 
-def _learning_rate(settings: Settings, network: Network, batch_size: int) -> float:
-    if settings.optimizer == "sgd":
+def _learning_rate(optimizer: str, network: Network, batch_size: int) -> float:
+    if optimizer == "sgd":
         return 0.01 * batch_size / 16
-    return (4e-4 if network.large else 2e-3) * math.sqrt(batch_size / 8)
-
-
-def _precision(device: torch.device) -> Any:
-    """Half precision on GPUs with tensor cores; bfloat16 where they have it, as it needs no loss scaling."""
-    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
+    return (4e-4 if network.large else 5e-3 if optimizer == "muon" else 2e-3) * math.sqrt(batch_size / 8)

@@ -77,9 +77,7 @@ def describe(dataset: Dataset) -> dict[str, str]:
     return facts
 
 
-def refuse_changes(folder: Path, plan: Plan, given: dict[str, Any], data: dict[str, str]) -> None:
-    saved = asdict(plan.settings) | plan.data
-    now = given | dict.fromkeys(plan.data) | data
+def refuse_changes(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
     if changes := [
         f"{name} from {saved.get(name)} to {value}" for name, value in now.items() if saved.get(name) != value
     ]:
@@ -125,9 +123,13 @@ def write_metrics(folder: Path, history: History) -> None:
     _write_json(folder / METRICS, {name: getattr(history, name) for name in names})
 
 
-def write_settings(folder: Path, plan: Plan, data: str | os.PathLike[str]) -> None:
+def write_settings(folder: Path, plan: Plan, data: str | os.PathLike[str], precision: str) -> None:
     versions = {name: version(name) for name in ("varifocal", "torch", "timm", "numba", "numpy")}
-    record = {"data": os.fspath(data), "settings": asdict(plan.settings), "contents": plan.data}
+    record = {
+        "data": os.fspath(data),
+        "settings": asdict(plan.settings) | {"precision": precision},
+        "contents": plan.data,
+    }
     _write_json(folder / SETTINGS, record | {"versions": versions | {"python": platform.python_version()}})
 
 

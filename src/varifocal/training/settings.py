@@ -12,6 +12,7 @@ import msgspec
 from varifocal.records import DataError
 
 RECIPES = Path(__file__).with_name("recipes")
+SWITCHES = "star", "refine"
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,37 @@ class Settings:
     seed: int = 0
 
     size: int | None = None
+    detail: float = 1.0  # a multiple of the size that the objects call for
     short_side: int | None = None
+    crop: int | None = None
     augment: bool = True
     flip: bool = True
 
     batch_size: int | None = None  # over all processes and accumulated passes
     accumulate: int = 1
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["muon", "adamw", "sgd"] | None = None
     lr: float | None = None
+    backbone_rate: float | None = None  # a pretrained backbone's share of it
     weight_decay: float = 0.05
-    schedule: Literal["cosine", "steps"] = "cosine"
+    schedule: Literal["linear", "steps"] = "linear"
     warmup_steps: int = 30
     clip: float = 10.0  # on the gradient's norm; 0 for none
     average: bool = True
     precision: Literal["float32", "bfloat16", "float16"] | None = None
 
     def __post_init__(self) -> None:
-        for name in "minutes", "epochs", "steps", "size", "batch_size", "accumulate", "lr":
+        for name in (
+            "minutes",
+            "epochs",
+            "steps",
+            "size",
+            "detail",
+            "crop",
+            "batch_size",
+            "accumulate",
+            "lr",
+            "backbone_rate",
+        ):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be above 0, not {value}")
         for name in "seed", "weight_decay", "warmup_steps", "clip":

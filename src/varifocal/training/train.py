@@ -2,7 +2,7 @@
 
 import os
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,8 @@ def train(
         saved = processes.from_writer(run_folder.read_checkpoint(folder) if processes.writes else None)
         if saved:
             plan, history = saved[1].plan, saved[1].history
-            run_folder.refuse_changes(folder, plan, given, run_folder.describe(dataset))
+            now = given | dict.fromkeys(plan.data) | run_folder.describe(dataset)
+            run_folder.refuse_changes(folder, asdict(plan.settings) | plan.data, now)
             processes.say(f"{folder} is finished" if history.finished else f"resuming from step {history.step}")
             network = Network(plan.architecture)
         else:
@@ -63,8 +64,8 @@ def train(
             torch.manual_seed(settings.seed)
             plan, network = make_plan(settings, dataset, train_split, val_split if is_held_out else None, processes)
         if not history.finished:
-            _announce(dataset, train_split, val_split, plan, processes)
             learner = Learner(network, plan.settings, processes, from_weights=plan.from_weights)
+            _announce(dataset, train_split, val_split, plan, processes, learner.precision)
             if saved:
                 learner.restore(saved[0])
                 saved[0].clear()
@@ -76,16 +77,17 @@ def train(
         return _shared(detector, processes)
 
 
-def _announce(dataset: Dataset, train: Split, val: Split, plan: Plan, processes: Processes) -> None:
+def _announce(dataset: Dataset, train: Split, val: Split, plan: Plan, processes: Processes, precision: str) -> None:
     settings = plan.settings
     found = quick_checks(replace(dataset, splits={"train": train, "val": val}), plan.card.preprocessing.long_side)
     for remark in replace(dataset, problems=dataset.problems + found).remarks():
         processes.say(remark)
     lengths = [f"{value:g} {unit}" for unit in ("minutes", "epochs", "steps") if (value := getattr(settings, unit))]
+    crops = f" in crops of {settings.crop} or more" if settings.augment and settings.crop != settings.size else ""
     processes.say(
         f"{len(train)} training and {len(val)} validation images, {len(dataset.classes)} classes ({dataset.format})\n"
         f"{settings.model} on {settings.backbone}, {settings.loss} loss, size {settings.size}, "
-        f"batch {settings.batch_size}, {' or '.join(lengths)}, on {processes.device}"
+        f"batch {settings.batch_size}{crops}, {' or '.join(lengths)}, {precision} on {processes.device}"
         + (f" in {processes.count} processes" if processes.count > 1 else "")
     )
 
@@ -97,7 +99,7 @@ def _learn(loop: Loop, data: str | os.PathLike[str]) -> None:
             if fresh:
                 loop.save()
             if loop.processes.writes:
-                run_folder.write_settings(loop.folder, loop.plan, data)
+                run_folder.write_settings(loop.folder, loop.plan, data, loop.learner.precision)
             loop.run(interruption)
             if interruption.signal:
                 loop.processes.say(f"saved at step {loop.history.step}; add --resume to continue")

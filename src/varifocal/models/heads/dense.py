@@ -123,7 +123,7 @@ class GroupNorm(nn.GroupNorm):
     """Unlike PyTorch's, it accepts a group of one value, as a narrow head has on a 1x1 level."""
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.group_norm(features, self.num_groups, self.weight, self.bias, self.eps)
+        return torch.group_norm(widened(features), self.num_groups, self.weight, self.bias, self.eps)
 
 
 def tower(width: int, depth: int, *, norm: bool = True, bias: bool = False) -> nn.Sequential:

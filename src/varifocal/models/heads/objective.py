@@ -57,9 +57,9 @@ class Positives(NamedTuple):
         return cls(places, places % matched.shape[1], objects, truth.boxes[objects], labels, count)
 
     def balanced(self, truth: Truth, classes: int) -> "Positives":
-        """Weighted so that each class in the batch counts alike, and each object within its class."""
+        """Weighted so that a class counts as the root of its number of objects, and each of those alike."""
         class_sizes = summed_over_processes(truth.labels.bincount(minlength=classes))
-        weights = 1 / (self.objects.bincount()[self.objects] * class_sizes[truth.labels[self.objects]])
+        weights = 1 / (self.objects.bincount()[self.objects] * class_sizes[truth.labels[self.objects]].sqrt())
         return self._replace(weights=weights * self.total / normaliser(weights))
 
     def spread(self, values: Tensor, elsewhere: float) -> Tensor:

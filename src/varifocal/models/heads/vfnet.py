@@ -17,6 +17,7 @@ from varifocal.models.heads.objective import ClassLoss, Positives, weighted_mean
 from varifocal.ops import star_conv2d, star_conv2d_at
 
 STAR_GRADIENT = 0.1  # the share of the star's gradient that reaches the first box
+LITE_CLASS_WEIGHT = 3  # in one shared tower, the box losses would crowd out the class loss
 
 
 class Raw(NamedTuple):
@@ -145,4 +146,5 @@ class VarifocalHead(DenseHead):
             terms[name] = weight * weighted_mean(
                 box_losses, ious if positives.weights is None else ious * positives.weights
             )
-        return {"class": self.class_loss(raw.logits, positives, ious, box_losses)} | terms
+        class_weight = LITE_CLASS_WEIGHT if self.lite else 1
+        return {"class": class_weight * self.class_loss(raw.logits, positives, ious, box_losses)} | terms

@@ -1,0 +1,1 @@
+"""Training several detectors on equal terms, and saying which differences are real."""
