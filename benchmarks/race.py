@@ -84,7 +84,7 @@ def train_peer(model, dataset, preprocessing, precision, minutes):
     model.transform.normalize = lambda image: image
     model.to(memory_format=torch.channels_last)
     split, whole = dataset.splits["train"], preprocessing.long_side
-    batches = Batches(split, preprocessing, batch_size=BATCH, seed=0, crop=whole, flip=True)
+    batches = Batches(split, preprocessing, batch_size=BATCH, seed=0, crop=whole, flips=[True])
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True)
     spent, steps = 0, itertools.count()
     for mark in MARKS:

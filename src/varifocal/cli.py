@@ -73,6 +73,9 @@ def train(
     nms: Annotated[str | None, Option(help="iou-guided, for iou-aware-retinanet.")] = None,
     size: Annotated[int | None, Option(help="The images' long side. [default: from the objects' sizes]")] = None,
     flip: Annotated[bool | None, Option(help="Mirror images; turn off if left and right differ. [default: on]")] = None,
+    flip_vertically: Annotated[
+        bool | None, Option(help="Also upside down, for views from above such as microscopy. [default: off]")
+    ] = None,
     batch_size: Annotated[int | None, Option(help="Images to a step, over all processes.")] = None,
     accumulate: Annotated[int | None, Option(help="Split each step into this many passes.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,

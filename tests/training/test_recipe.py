@@ -65,7 +65,7 @@ def split_of(folder, size, rows):
 def test_tiny_and_huge_objects_are_both_taught(tmp_path, box, size, crops):
     split = split_of(tmp_path, (1024, 768), [f"{i}.jpg,a,{box}" for i in range(2)])
     assert abs(suitable_size(split) - size) <= 128
-    batches = Batches(split, Preprocessing(size, (0,) * 3, (1,) * 3), batch_size=8, seed=0, crop=128, flip=True)
+    batches = Batches(split, Preprocessing(size, (0,) * 3, (1,) * 3), batch_size=8, seed=0, crop=128, flips=[True])
     seen = [batches.get(step, range(8)) for step in range(10)]
     assert {batch.images.shape[3] for batch in seen} == crops
     assert sum(len(batch.truth.boxes) for batch in seen) >= 64
@@ -74,7 +74,7 @@ def test_tiny_and_huge_objects_are_both_taught(tmp_path, box, size, crops):
 def test_rare_classes_are_shown_more_and_processes_share_one_batch(tmp_path):
     rows = [f"{i}.jpg,common,{x},0,{x + 9},9" for i in range(20) for x in range(0, 200, 10)]
     split = split_of(tmp_path, (256, 64), [*rows, *(f"20.jpg,rare,{x},0,{x + 9},9" for x in range(0, 200, 10))])
-    batches = Batches(split, Preprocessing(256, (0,) * 3, (1,) * 3), batch_size=8, seed=0, crop=64, flip=True)
+    batches = Batches(split, Preprocessing(256, (0,) * 3, (1,) * 3), batch_size=8, seed=0, crop=64, flips=[True])
     paths = [path for step in range(60) for path in batches.get(step, range(8)).paths]
     assert len(set(paths)) == 21 and paths.count(str(tmp_path / "20.jpg")) > 1.7 * len(paths) / 21
     halves = [batches.get(5, slots).images for slots in (range(4), range(4, 8))]

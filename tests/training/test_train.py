@@ -35,11 +35,11 @@ def test_boxes_follow_their_pixels(tmp_path, crop):
     cv2.imwrite(str(tmp_path / "a.png"), pixels)
     write(tmp_path / "a.csv", "file,xmin,ymin,xmax,ymax\na.png,10,30,70,60")
     split, settings = varifocal.load_dataset(tmp_path).splits["train"], Preprocessing(128, (0,) * 3, (255,) * 3)
-    images, truth, _ = Batches(split, settings, batch_size=16, seed=0, crop=crop, flip=True).get(0, range(16))
+    images, truth, _ = Batches(split, settings, batch_size=16, seed=0, crop=crop, flips=[True, True]).get(0, range(16))
     for image, box in zip(images[truth.images], truth.boxes, strict=True):
         y, x = (image[0] > image[0].max() / 2).nonzero().T
         assert (torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1]) - box).abs().max() < 1
-    assert len(truth.boxes.unique(dim=0)) in (range(12, 17) if crop else [2])
+    assert len(truth.boxes.unique(dim=0)) in (range(12, 17) if crop else [4])
 
 
 def test_without_a_validation_split_one_is_held_out_and_remembered(shapes, trained, tmp_path, capsys):

@@ -56,6 +56,7 @@ def cropped(
     return Example(values, boxes[keep], source.labels[keep], (source.crowd | (visible < MIN_VISIBLE))[keep])
 
 
-def mirrored(source: Example, size: tuple[int, int]) -> Example:
-    boxes = source.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[0], 0, size[0], 0]
-    return source._replace(values=cv2.flip(source.values, 1), boxes=boxes)
+def mirrored(source: Example, size: tuple[int, int], axis: int) -> Example:
+    boxes = source.boxes.copy()
+    boxes[:, [axis, axis + 2]] = size[axis] - boxes[:, [axis + 2, axis]]
+    return source._replace(values=cv2.flip(source.values, 1 - axis), boxes=boxes)

@@ -1,6 +1,7 @@
 """Training batches. Each depends on the seed and its step alone, so a run can resume anywhere."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -29,12 +30,19 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Crops of at least `crop` pixels a side; or, without it, whole images that are only mirrored."""
+    """Crops of at least `crop` pixels a side; or, without it, whole images. `flips` allows x and y."""
 
     def __init__(
-        self, split: Split, settings: Preprocessing, *, batch_size: int, seed: int, crop: int | None, flip: bool
+        self,
+        split: Split,
+        settings: Preprocessing,
+        *,
+        batch_size: int,
+        seed: int,
+        crop: int | None,
+        flips: Sequence[bool],
     ) -> None:
-        self.split, self.settings, self.batch_size, self.flip = split, settings, batch_size, flip
+        self.split, self.settings, self.batch_size, self.flips = split, settings, batch_size, flips
         self.sampler = Sampler(split, settings, seed, crop)
         self.steps_per_epoch = math.ceil(len(split) / batch_size)
         self.unreadable: set[int] = set()
@@ -63,8 +71,9 @@ class Batches:
         if image != pick.image:
             pick = Pick(image, None, self.settings.scale((width, height)), pick.rng)
         example = Example(pixels, self.split.boxes[rows], self.split.labels[rows], self.split.kinds[rows] == CROWD)
-        if self.flip and pick.rng.random() < 0.5:
-            example = augmentation.mirrored(example, (width, height))
+        for axis, allowed in enumerate(self.flips):
+            if allowed and pick.rng.random() < 0.5:
+                example = augmentation.mirrored(example, (width, height), axis)
         if canvas is None:
             return self.split.paths[image], augmentation.whole(example, (width, height), self.settings)
         return self.split.paths[image], augmentation.cropped(example, (width, height), self.settings, canvas, pick)

@@ -55,14 +55,9 @@ class Loop:
                 f"batch_size {self.batch_size} does not divide among {processes.count} processes "
                 f"and {settings.accumulate} accumulated passes"
             )
-        crop = settings.crop if settings.augment else None
+        crop, flips = settings.crop if settings.augment else None, (settings.flip, settings.flip_vertically)
         self.batches = Batches(
-            train,
-            plan.card.preprocessing,
-            batch_size=self.batch_size,
-            seed=settings.seed,
-            crop=crop,
-            flip=settings.flip,
+            train, plan.card.preprocessing, batch_size=self.batch_size, seed=settings.seed, crop=crop, flips=flips
         )
         self.val = val
         self.total_steps = min(settings.steps or math.inf, (settings.epochs or math.inf) * self.batches.steps_per_epoch)

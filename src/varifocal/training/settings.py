@@ -45,6 +45,7 @@ class Settings:
     crop: int | None = None
     augment: bool = True
     flip: bool = True
+    flip_vertically: bool = False
 
     batch_size: int | None = None  # over all processes and accumulated passes
     accumulate: int = 1
