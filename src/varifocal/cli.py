@@ -81,7 +81,7 @@ def train(
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     precision: Annotated[str | None, Option(help="float32, bfloat16 or float16. [default: by device]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
-    config: Annotated[str | None, Option(help="A TOML file of settings, or the recipe vfnet-r50-1x.")] = None,
+    config: Annotated[str | None, Option(help="A TOML file of settings, or a recipe: large, vfnet-r50-1x.")] = None,
     report: Annotated[bool, Option(help="Write report.html.")] = True,
     device: Device = None,
 ) -> None:

@@ -27,18 +27,19 @@ def randomised(name, num_classes, image):
 @pytest.mark.parametrize("name", ["retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2", "fcos_resnet50_fpn"])
 @torch.no_grad()
 def test_gives_torchvisions_own_detections(name, tmp_path):
-
     image = torchvision.transforms.functional.resize(torch.randint(256, (3, 9, 40), dtype=torch.uint8), [91, 417])
     model = randomised(name, 4, image)
     torch.save({"model": model.state_dict(), "epoch": 3}, tmp_path / "theirs.pth")
     varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
+    limit = model.detections_per_img
+    model.detections_per_img += 5  # rounding decides which of two equal scores takes the last place
     found, (expected,) = varifocal.load(tmp_path / "ours.safetensors").predict(image, threshold=0), model([image / 255])
-    assert len(found) == len(expected["boxes"]) >= 50
+    assert len(found) == len(expected["boxes"][:limit]) >= 50
     gaps = abs(expected["boxes"].numpy()[:, None] - found.boxes).max(2) + (
         expected["labels"].numpy()[:, None] != found.labels
     )
-    assert gaps.min(1).max() < 0.01
-    np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-4)
+    assert gaps.min(0).max() < 0.01 and len(set(gaps.argmin(0))) == len(found)
+    np.testing.assert_allclose(found.scores, expected["scores"][:limit], atol=1e-4)
 
 
 def test_published_weights_work_by_name(monkeypatch):

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torchvision
 from helpers import assert_near, random_boxes
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn import functional
 
 from varifocal import losses
@@ -14,6 +16,29 @@ def test_cross_entropy_is_pytorchs(reduction):
     x, labels = torch.randn(20, 4), torch.tensor([0, 1, 2, 3, -100] * 4)
     expected = functional.cross_entropy(x, labels, reduction=reduction)
     assert_near(losses.cross_entropy(x, labels, reduction), expected, 1e-6)
+
+
+@given(st.integers(0, 700), st.integers(1, 1300), st.sampled_from([1, 30]), st.sampled_from([0, 1.5]))
+def test_softmax_kernel_matches_float64_to_the_second_derivative(rows, classes, spread, gamma):
+    x, labels = (spread * torch.randn(classes, rows)).T.requires_grad_(), torch.randint(classes, (rows,))
+    labels[::5], weight, exact = -100, torch.rand(rows), x.detach().double().requires_grad_()
+    entropy = functional.cross_entropy(exact, labels, reduction="none")
+    expected = weight * entropy * (1e-300 - (-entropy).expm1()) ** gamma
+    found = losses.softmax_focal_loss(x, labels, gamma=gamma, weight=weight)
+    torch.testing.assert_close(found, expected.float(), atol=1e-5, rtol=1e-5)
+    (slope,) = torch.autograd.grad(expected.sum(), exact, create_graph=True)
+    for twice in False, True:
+        (ours,) = torch.autograd.grad(found.sum(), x, retain_graph=True, create_graph=twice)
+        torch.testing.assert_close(ours, slope.float(), atol=1e-5, rtol=1e-5)
+    if rows and spread == 1:
+        second = (torch.autograd.grad(s.square().sum(), leaf)[0].float() for s, leaf in ((ours, x), (slope, exact)))
+        torch.testing.assert_close(*second, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("nan", [math.nan, -math.nan])
+def test_softmax_keeps_a_nan_in_its_row(nan):
+    loss = losses.cross_entropy(torch.tensor([[0, nan, -3], [-1, -2, -3]]), torch.tensor([0, 0]))
+    assert loss.isnan().tolist() == [True, False]
 
 
 def test_balanced_and_focal_forms():

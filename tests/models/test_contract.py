@@ -12,9 +12,10 @@ from varifocal.inference import model_file
 from varifocal.inference.card import Card, Preprocessing, Suppression
 from varifocal.inference.folding import folded
 from varifocal.inference.preprocessing import normalised, stacked
-from varifocal.inference.torch_runner import TorchRunner
+from varifocal.inference.torch_runner import TorchRunner, suppress
 from varifocal.models.catalog import MODELS
 from varifocal.models.heads.corner_pooling import running_max
+from varifocal.models.heads.dense import Candidates
 
 BOXES = torch.tensor([[[6.0, 10, 42, 50], [58, 5, 86, 33]], [[45, 21, 90, 58], [5, 6, 35, 30]]])
 LABELS = torch.tensor([[0, 1], [1, 2]])
@@ -51,7 +52,7 @@ def test_overfits_and_predicts_the_same_after_saving(model, tmp_path):
         sum(network(IMAGES, TRUTH).values()).backward()
         optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (150 - step) / 80)
         optimizer.step()
-    card = Card(list("abc"), [1, 2, 3], PREPROCESSING, Suppression(MODELS[model].nms[-1], 0.5, 0.05))
+    card = Card(list("abc"), [1, 2, 3], PREPROCESSING, Suppression(MODELS[model].nms[0], 0.5, 0.05))
     detector = varifocal.Detector(TorchRunner(network), card)
     model_file.save(detector, tmp_path / "model.safetensors")
     for pixels, boxes, labels in zip(PIXELS, BOXES.tolist(), LABELS.tolist()):
@@ -113,10 +114,22 @@ def test_other_kinds_of_backbone_train_and_fold(name):
 
 def test_pretrained_early_layers_stay_fixed():
     backbone = create(backbone="resnet18").backbone
-    backbone.freeze(early_layers=True, statistics=False)
+    backbone.freeze(trained=True)
     fixed = {name.split(".")[0] for name, parameter in backbone.body.named_parameters() if not parameter.requires_grad}
     assert fixed == {"conv1", "bn1", "layer1"}
-    assert not backbone.train().body.bn1.training and backbone.body.layer2[0].bn1.training
+    assert not backbone.train().body.layer2[0].bn1.training
+    backbone.freeze(trained=False)
+    assert backbone.body.conv1.weight.requires_grad and backbone.body.layer2[0].bn1.training
+
+
+def test_iou_guided_nms_keeps_the_box_with_the_best_predicted_iou():
+    boxes, zeros = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10]]), torch.zeros(2).long()
+    rivals = Candidates(zeros, boxes, torch.tensor([0.75, 0.5]), zeros, ious=torch.tensor([0.6, 0.9]))
+    for method, winner in ("greedy", 0), ("iou-guided", 1):
+        assert [each.item() for each in suppress(rivals, Suppression(method, 0.5, 0.05))] == [winner, 0.75]
+    network = create("iou-aware-retinanet")
+    found = network.head.decode(raw := network(IMAGES), 0, 10**6)
+    assert torch.equal(found.ious[::3], raw.iou_logits.flatten().sigmoid())
 
 
 def test_a_failed_download_gives_the_way_out(monkeypatch):

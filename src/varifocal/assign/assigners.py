@@ -110,10 +110,16 @@ def task_aligned(
     """
     points = boxes.centres(anchors)
 
+    def touching(own: Tensor, images: Tensor) -> Tensor:
+        """No other prediction has an IoU above 0."""
+        left, top, right, bottom = (side.contiguous().index_select(0, images) for side in predicted.unbind(2))
+        x1, y1, x2, y2 = own.T[:, :, None]
+        return (left < x2) & (right > x1) & (top < y2) & (bottom > y1)
+
     def claim(chunk: slice) -> Claims:
         own, images, labels = truth.boxes[chunk], truth.images[chunk], truth.labels[chunk]
         within = inside(points, own)
-        objects, locations = (within if inside_first else torch.ones_like(within)).nonzero().T
+        objects, locations = (within if inside_first else touching(own, images)).nonzero().T
         iou = boxes.iou(predicted[images[objects], locations].float(), own[objects])
         score = logits[images[objects], locations, labels[objects]].float().sigmoid()
         alignment = own.new_zeros(within.shape).index_put_((objects, locations), score**alpha * iou**beta)

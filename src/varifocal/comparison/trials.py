@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def compare(
     if "init" not in terms:  # each model's own default would make it a contest of backbones
         terms.setdefault("backbone", MODELS[DEFAULT_MODEL].backbone)
     combinations = _combinations(_names(models), _names(losses), _names(switches), terms)
-    results = []
+    results: list[dict[str, Any]] = []
     with joined(device) as processes:
         if processes.writes:
             _hold_to(terms, folder)
@@ -82,8 +83,9 @@ def _combinations(
     """By name. A pairing that makes no sense is refused here, before anything has been trained."""
     start = load(terms["init"], device="cpu") if "init" in terms else None
     combinations = {}
-    for model, loss in product(models or [terms.get("model")], losses or [terms.get("loss")]):
-        architecture = choose_architecture(Settings(**terms | {"model": model, "loss": loss}), 1, start)
+    settings = Settings(**terms)
+    for model, loss in product([*models] or [settings.model], [*losses] or [settings.loss]):
+        architecture = choose_architecture(replace(settings, model=model, loss=loss), 1, start)
         chosen = {"model": architecture.model, "loss": architecture.class_loss().name}
         own = [switch for switch in SWITCHES if switch in switches and switch in architecture.family.switches]
         for states in product((True, False), repeat=len(own)):

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
-from varifocal.kernels.jit import cpu_inline, rebind
+from varifocal.kernels.jit import cpu_inline, cpu_reduction, rebind
 
 
 def single(function: Callable[..., Any], **names: Any) -> Any:
@@ -106,3 +106,11 @@ def power(base: float, log_base: float, exponent: float) -> float:
 @single
 def square(base: float, log_base: float, exponent: float) -> float:
     return base * base
+
+
+@cpu_reduction
+def total_of(values: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for i in range(values.size):
+        total += values[i]
+    return total

@@ -10,7 +10,7 @@ import torch
 from numpy import ndarray
 
 from varifocal.kernels import float32_math
-from varifocal.kernels.jit import cpu_kernel, cpu_reduction, rebind
+from varifocal.kernels.jit import cpu_kernel, rebind
 from varifocal.kernels.pointwise_torch import IGNORE, OUT_OF_RANGE, Evaluated, Formula, Params, Targets
 from varifocal.kernels.threads import map_ranges
 
@@ -19,14 +19,6 @@ LANES = 16
 MIN_PER_THREAD = 60_000
 _NO_FLOATS, _NO_LABELS = np.empty(0, np.float32), np.empty(0, np.int64)
 bound_formula: Any = None  # each compiled copy of `_loop` sees its own
-
-
-@cpu_reduction
-def _sum(values: ndarray) -> np.float32:
-    total = np.float32(0)
-    for i in range(values.size):
-        total += values[i]
-    return total
 
 
 def _loop(
@@ -97,7 +89,7 @@ def _loop(
                 for column in range(np.uint64(classes)):  # unsigned, to skip the test for a negative index
                     value[offset + column] *= factor
                     slope[offset + column] *= factor
-        total += _sum(value)
+        total += float32_math.total_of(value)
     return total, positives, ignored, faults
 
 

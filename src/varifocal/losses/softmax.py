@@ -5,10 +5,12 @@ background class, if there is one, has a channel like any other, so `positives` 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from varifocal import kernels
 from varifocal.kernels.pointwise_torch import IGNORE, nonzero, require
 from varifocal.losses.arguments import class_labels, constant, non_negative, reduce, widened
 
@@ -60,12 +62,12 @@ def softmax_focal_loss(
     """
     x = widened(inputs)
     labels = class_labels(labels, x)
-    kept = labels != IGNORE
-    labels = labels * kept
-    require((labels >= 0) & (labels < x.shape[-1]), "labels must be 0..num_classes-1, or -100 (ignored)")
-    # Ignored rows are blanked first, as they may be wholly masked with -inf.
-    log_s = x.masked_fill(~kept[..., None], 0).log_softmax(-1).gather(-1, labels[..., None])[..., 0]
-    loss = (-log_s).masked_fill(~kept, 0)
+    classes, kept = _checked(labels, x.shape[-1])
+    if torch.compiler.is_compiling() or kernels.backend_for(x) != "numba" or not x.numel():
+        log_s = _log_chances(x, labels)
+    else:
+        log_s = _LogChances.apply(x.reshape(-1, x.shape[-1]), labels.flatten()).view_as(labels)
+    loss = 0 - log_s  # and not -0
     if non_negative("gamma", gamma):
         loss = loss * nonzero(-log_s.expm1()) ** gamma
     if isinstance(alpha, int | float):
@@ -73,7 +75,7 @@ def softmax_focal_loss(
     elif alpha is not None:
         factors = _per_class(alpha, "alpha", x)
         require(factors >= 0, "alpha must be at least 0 for every class")
-        loss = loss * factors[labels]
+        loss = loss * factors.take(classes)
     return reduce(loss, reduction, weight, kept)
 
 
@@ -107,11 +109,37 @@ def class_frequencies(labels: Tensor, num_classes: int) -> Tensor:
     """
     if labels.is_floating_point():
         raise TypeError(f"labels must be integers, not {labels.dtype}")
-    labels = labels.long().flatten()
+    classes, kept = _checked(labels.long().flatten(), num_classes)
+    return classes.new_zeros(num_classes).index_add_(0, classes, kept.long()) / kept.sum().clamp(min=1)
+
+
+def _checked(labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The labels with 0 in place of each that is ignored, and which are not."""
     kept = labels != IGNORE
-    labels = labels * kept
-    require((labels >= 0) & (labels < num_classes), "labels must be 0..num_classes-1, or -100 (ignored)")
-    return labels.new_zeros(num_classes).index_add_(0, labels, kept.long()) / kept.sum().clamp(min=1)
+    classes = labels * kept
+    require(classes.clamp(0, count - 1) == classes, "labels must be 0..num_classes-1, or -100 (ignored)")
+    return classes, kept
+
+
+def _log_chances(x: Tensor, labels: Tensor) -> Tensor:
+    """ln s, or 0 where ignored. Those rows are blanked first, as they may be wholly masked with -inf."""
+    ignored = labels[..., None] == IGNORE
+    log_s = x.masked_fill(ignored, 0).log_softmax(-1).gather(-1, labels[..., None].clamp(min=0))
+    return log_s.masked_fill(ignored, 0)[..., 0]
+
+
+class _LogChances(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, labels: Tensor) -> Tensor:
+        ctx.save_for_backward(x, labels)
+        return kernels.load("softmax", "numba").forward(x, labels)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, labels = ctx.saved_tensors
+        if torch.is_grad_enabled():  # double backward
+            return torch.autograd.grad(_log_chances(x, labels), x, grad, create_graph=True)[0], None
+        return kernels.load("softmax", "numba").backward(grad, x, labels), None
 
 
 def _per_class(values: PerClass, name: str, x: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ def _read_file(tree: Tree, path: str, split: str | None) -> Labels:
     return labels
 
 
-def _places(wanted: list[Any], ids: list[Id], path: str, what: str) -> ndarray:
+def _places(wanted: list[Any], ids: list[Any], path: str, what: str) -> ndarray:
     """Where in `ids` each wanted id is, or -1. 7 and "7" are the same, as files edited by scripts mix them."""
     exact = dict(zip(ids, range(len(ids))))
     if len(exact) < len(ids):

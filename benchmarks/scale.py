@@ -1,0 +1,153 @@
+"""Every command, format and detector on usual inputs and on far larger ones, to show how each grows.
+
+python benchmarks/scale.py [formats] [detectors] [photos] [commands]
+"""
+
+import contextlib
+import io
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from other_operators import random_boxes
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from timing import describe, heading, race, ratio, row
+
+import varifocal
+from varifocal.assign import Truth
+from varifocal.demo import generate
+from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.torch_runner import TorchRunner
+from varifocal.models.catalog import MODELS
+
+
+def seconds(function, *arguments, **options):
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(None):
+        function(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def generate_coco(folder, images):
+    """Tiny pictures, so that the labels' cost shows; seven boxes and twenty detections to each."""
+    rng, owners = np.random.default_rng(0), np.arange(7 * images) // 7
+    (folder / "images").mkdir(parents=True)
+    Image.new("RGB", (64, 48)).save(picture := io.BytesIO(), "JPEG")
+    for image in range(images):
+        (folder / f"images/{image}.jpg").write_bytes(picture.getvalue() + str(image).encode())
+    sized, classes = (rng.random((len(owners), 4)) * 20 + 3).round(2), rng.integers(80, size=len(owners))
+    truth = [
+        {"id": i + 1, "image_id": image, "category_id": label, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+        for i, (image, label, box) in enumerate(zip(owners.tolist(), classes.tolist(), sized.tolist()))
+    ]
+    document = {
+        "info": {},
+        "images": [{"id": i, "file_name": f"{i}.jpg", "width": 64, "height": 48} for i in range(images)],
+        "annotations": truth,
+        "categories": [{"id": i, "name": f"class {i}"} for i in range(80)],
+    }
+    near = rng.integers(len(truth), size=20 * images)
+    results = [
+        {"image_id": truth[i]["image_id"], "category_id": truth[i]["category_id"], "bbox": box, "score": score}
+        for i, box, score in zip(
+            near, (sized[near] + 2 * rng.random((len(near), 4))).tolist(), rng.random(len(near)).tolist()
+        )
+    ]
+    (folder / "labels.json").write_bytes(msgspec.json.encode(document))
+    (folder / "results.json").write_bytes(msgspec.json.encode(results))
+
+
+def pycocotools_evaluate(folder):
+    truth = COCO(folder / "labels.json")
+    evaluation = COCOeval(truth, truth.loadRes(str(folder / "results.json")), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+
+
+def time_formats(scratch):
+    columns = []
+    for images in 5_000, 50_000:
+        generate_coco(source := scratch / f"source{images}", images)
+        floor = seconds(lambda s=source: [Image.open(path).close() for path in (s / "images").iterdir()])
+        times = {"The floor: Pillow opens each picture": floor}
+        for name in "coco", "voc", "yolo", "csv":
+            out = scratch / f"{name}{images}"
+            times[f"`convert` to {name}"] = seconds(varifocal.convert, source, to=name, out=out)
+            times[f"`load_dataset`, {name}"] = seconds(varifocal.load_dataset, out)
+        times["`check`, which decodes each picture"] = seconds(varifocal.check, source)
+        times["`evaluate` a results file"] = seconds(varifocal.evaluate, source / "results.json", source)
+        if not columns:
+            peer = ratio(seconds(pycocotools_evaluate, source), times["`evaluate` a results file"])
+        columns.append(times)
+    heading("Data sets", "Job", "5,000 images, s", "50,000 images, s")
+    for job in columns[0]:
+        row(job, *(times[job] for times in columns))
+    print(f"\nOn 5,000 images, `evaluate` is {peer} as fast as pycocotools.")
+
+
+def untrained(model, classes, size):
+    network = varifocal.create(model, backbone="mobilenetv4_conv_small", num_classes=classes, pretrained=False)
+    family, colours = network.architecture.family, (network.backbone.mean, network.backbone.std)
+    suppression = Suppression(family.nms[0], family.nms_iou, family.min_score, vote=family.vote)
+    card = Card([*map(str, range(classes))], [*range(classes)], Preprocessing(size, *colours), suppression)
+    return varifocal.Detector(TorchRunner(network), card)
+
+
+def time_detectors(_):
+    columns = "Train, 3 classes, 10 objects", "1,000 objects", "1,203 classes", "Predict, 3 classes", "1,203 classes"
+    heading("Detectors on mobilenetv4_conv_small, ms for one 512x384 image", "Model", *columns)
+    images, pixels = torch.randn(1, 3, 384, 512), np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)
+
+    def step(detector, objects):
+        truth = Truth.of([random_boxes(objects, (512, 384))], [torch.randint(len(detector.classes), (objects,))])
+        return lambda: sum(detector.network(images, truth).values()).backward()
+
+    for model in MODELS:
+        few, many = untrained(model, 3, 512), untrained(model, 1203, 512)
+        calls = step(few, 10), step(few, 1000), step(many, 10), *(partial(d.predict, pixels) for d in (few, many))
+        row(f"`{model}`", *map(round, race(calls, "cpu", seconds=0.1, rounds=3)))
+
+
+def time_photos(scratch):
+    heading("Photographs, at size 512", "Megapixels", "Predict, ms", "Pillow decodes it, ms", "With `tile=512`, ms")
+    detector, texture = untrained("vfnet-lite", 3, 512), np.random.default_rng(0).integers(0, 256, (300, 450, 3), "u1")
+    for size in (1920, 1280), (6000, 4000):
+        Image.fromarray(texture).resize(size).save(path := scratch / "photo.jpg", quality=90)
+        predict = partial(detector.predict, path)
+        times = race([predict, lambda p=path: Image.open(p).load(), partial(predict, tile=512)], "cpu", rounds=1)
+        row(size[0] * size[1] / 1e6, *map(round, times))
+
+
+def time_commands(scratch):
+    generate(scratch / "data", {"train": 200, "val": 100})
+    heading("Commands on 300 small pictures, from start to exit", "Command", "Seconds")
+    run = partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
+    row("The floor for those that need it: importing timm", seconds(run, [sys.executable, "-c", "import timm"]))
+    for line in (
+        "--help",
+        "check data",
+        "convert data --to coco --out coco",
+        "train data --out run --steps 10",
+        "evaluate run data",
+        "predict run data/images/val --out found",
+        "export run --out model.onnx",
+        "predict model.onnx data/images/val --out found",
+    ):
+        row(f"`{line}`", seconds(run, [sys.executable, "-m", "varifocal", *line.split()]))
+
+
+if __name__ == "__main__":
+    parts = {"formats": time_formats, "detectors": time_detectors, "photos": time_photos, "commands": time_commands}
+    torch.manual_seed(0)
+    describe("cpu")
+    for part in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part](Path(folder))
