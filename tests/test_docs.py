@@ -1,5 +1,6 @@
 import doctest
 import re
+import runpy
 from importlib import import_module
 
 import pytest
@@ -23,6 +24,20 @@ def test_examples_in_the_manual(page):
     text = (ROOT / "docs" / page).read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), names := {})
     assert "torch" in names
+
+
+def test_the_torchvision_example_learns(capsys):
+    runpy.run_path(ROOT / "examples/torchvision_retinanet.py", run_name="__main__")
+    losses = [float(value) for value in re.findall(r"class loss ([\d.]+)", capsys.readouterr().out)]
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def test_links_lead_somewhere():
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (path := page.parent / (target or page.name)).exists(), (page, target)
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
 
 
 def test_the_manual_names_every_loss_and_operator():

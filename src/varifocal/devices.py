@@ -19,7 +19,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether it multiplies bfloat16 in hardware: GPUs from Ampere on, and CPUs from Zen 4 and Sapphire Rapids."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(import_module("llvmlite.binding").get_host_cpu_features().get("avx512bf16"))
+    wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and bool(import_module("llvmlite.binding").get_host_cpu_features().get("avx512bf16"))
 
 
 def best_precision(device: torch.device) -> str:
