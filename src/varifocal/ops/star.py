@@ -75,7 +75,7 @@ def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor
     # Half precision cannot hold a position on a wide map.
     working = torch.promote_types(features.dtype, torch.float32)
     features, distances = features.to(working), distances.to(working)
-    matrix = weight.to(result if autocast else working).permute(0, 2, 3, 1).flatten(1)
+    weight = weight.to(result if autocast else working)
     if torch.compiler.is_compiling():
         portable = torch.compiler.is_exporting()  # an exported graph must run without this package
         backend = "numba" if features.is_cpu and working == torch.float32 and not portable else "torch"
@@ -84,33 +84,34 @@ def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor
     every_cell = cells is None
     if cells is None:
         cells = torch.arange(distances.shape[0], device=features.device)
-    if not (features.numel() and matrix.numel() and cells.numel()):
-        attached = features.sum() + distances.sum() + matrix.sum()
+    if not (features.numel() and weight.numel() and cells.numel()):
+        attached = features.sum() + distances.sum() + weight.sum()
         return (0 * attached).expand(len(cells), len(weight)).to(result).contiguous()
     if backend != "torch":
-        rows = features.permute(0, 2, 3, 1)
+        rows, matrix = features.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).flatten(1)
         arguments = [t.contiguous() for t in (rows, cells, distances, matrix)]
         return torch.ops.varifocal.star_forward(backend, *arguments).to(result)
-    columns = _sample_with_torch(features, cells, distances, every_cell)
-    return (columns @ matrix.T).to(result)
+    products = weight.flatten(1)[None] @ _sample_with_torch(features, cells, distances, every_cell)
+    return products.mT.flatten(0, 1).to(result).contiguous()
 
 
 def _sample_with_torch(features: Tensor, cells: Tensor, distances: Tensor, every_cell: bool) -> Tensor:
-    """[R, 9*C] samples, by `grid_sample`."""
+    """[B, C*9, R/B] samples, by `grid_sample` and in its own order; with B = 1 if not `every_cell`."""
     batch, channels, height, width = features.shape
     left, top, right, bottom = distances.unbind(1)
     x, y = (cells % width).to(left.dtype), (cells // width % height).to(left.dtype)
-    xs = torch.stack([x - left, x, x + right], 1).clamp(-2, width + 1)
-    ys = torch.stack([y - top, y, y + bottom], 1).clamp(-2, height + 1)
+    xs = torch.stack([x - left, x, x + right]).clamp(-2, width + 1)
+    ys = torch.stack([y - top, y, y + bottom]).clamp(-2, height + 1)
     if not every_cell:
         # Images have unequal numbers of cells, so stack them into one, with gaps wider than a star can reach.
         features = functional.pad(features, (0, 0, 0, 3)).transpose(0, 1).reshape(1, channels, -1, width)
-        ys = ys + (cells // (height * width) * (height + 3))[:, None]
+        ys = ys + cells // (height * width) * (height + 3)
         batch, _, height, _ = features.shape
-    across, down = (2 * xs + 1) / width - 1, (2 * ys + 1) / height - 1
-    grid = torch.stack(torch.broadcast_tensors(across[:, None, :], down[:, :, None]), -1)
-    samples = functional.grid_sample(features, grid.view(batch, -1, 9, 2), align_corners=False)
-    return samples.permute(0, 2, 3, 1).reshape(-1, 9 * channels)
+    across, down = (
+        ((2 * at + 1) / size - 1).view(3, batch, -1).transpose(0, 1) for at, size in ((xs, width), (ys, height))
+    )
+    grid = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), -1).flatten(1, 2)
+    return functional.grid_sample(features, grid, align_corners=False).flatten(1, 2)
 
 
 # Registered by hand, because the first call of a `custom_op` spends seconds importing the compiler.

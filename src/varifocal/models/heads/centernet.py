@@ -112,12 +112,14 @@ class _Peaks(NamedTuple):
 
 
 def _peaks(keypoints: Keypoints, image: int, height: int, width: int) -> _Peaks:
-    maps = keypoints.logits[image].T.reshape(-1, height, width)
+    # Each class's highest value is a peak, so only the best classes can have one of the best peaks.
+    classes = keypoints.logits[image].amax(0).topk(min(PEAKS, keypoints.logits.shape[2])).indices.sort().values
+    maps = keypoints.logits[image].index_select(1, classes).T.reshape(1, -1, height, width)
     maxima = maps.masked_fill(maps < functional.max_pool2d(maps, 3, 1, 1), -torch.inf).flatten()
     logits, best = maxima.topk(min(PEAKS, len(maxima)))
     cells = best % (height * width)
     points = (torch.stack([cells % width, cells // width], 1) + keypoints.offsets[image, cells]) * STRIDE
-    return _Peaks(points, logits.sigmoid(), best // (height * width), keypoints.embeddings[image, cells])
+    return _Peaks(points, logits.sigmoid(), classes[best // (height * width)], keypoints.embeddings[image, cells])
 
 
 def _radii(sizes: Tensor, overlap: float = 0.7) -> Tensor:
