@@ -1,6 +1,7 @@
 import doctest
 import re
 import runpy
+import shutil
 from importlib import import_module
 
 import pytest
@@ -19,11 +20,19 @@ def test_docstring_examples(name):
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize("page", ["losses.md", "detectors.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/detectors.md"])
 def test_examples_in_the_manual(page):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / page).read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), names := {})
     assert "torch" in names
+
+
+def test_the_prediction_example(trained, tmp_path, monkeypatch):
+    shutil.copy(trained / "data/images/val/0001.jpg", tmp_path / "photo.jpg")
+    shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("data"))
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/prediction.md").read_text(), re.S)[1], names := {})
+    assert names["found"].names
 
 
 def test_the_torchvision_example_learns(capsys):
