@@ -5,8 +5,10 @@ varifocal demo --out demo && python docs/figures.py demo
 The picture of the report needs Chromium.
 """
 
+import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -105,7 +107,9 @@ def star_and_refinement(evaluation):
 
 
 def demo_pictures(demo):
-    drawn = [np.asarray(Image.open(path)) for path in sorted((demo / "predictions/images").iterdir())[:3]]
+    found = json.loads((demo / "predictions/detections.json").read_text())
+    variety = Counter(stem for stem, _ in sorted({(Path(each["image"]).stem, each["label"]) for each in found}))
+    drawn = [np.asarray(Image.open(demo / f"predictions/images/{stem}.jpg")) for stem, _ in variety.most_common(3)]
     Image.fromarray(np.hstack(drawn)).save(HERE / "detections.jpg", quality=88)
     options = "--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,900"
     page = (demo / "report.html").resolve().as_uri()

@@ -126,7 +126,8 @@ def test_iou_guided_nms_keeps_the_box_with_the_best_predicted_iou():
     boxes, zeros = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10]]), torch.zeros(2).long()
     rivals = Candidates(zeros, boxes, torch.tensor([0.75, 0.5]), zeros, ious=torch.tensor([0.6, 0.9]))
     for method, winner in ("greedy", 0), ("iou-guided", 1):
-        assert [each.item() for each in suppress(rivals, Suppression(method, 0.5, 0.05))] == [winner, 0.75]
+        kept, (_, scores, _) = suppress(rivals, Suppression(method, 0.5, 0.05))
+        assert (kept.item(), scores.item()) == (winner, 0.75)
     network = create("iou-aware-retinanet")
     found = network.head.decode(raw := network(IMAGES), 0, 10**6)
     assert torch.equal(found.ious[::3], raw.iou_logits.flatten().sigmoid())

@@ -78,7 +78,7 @@ def test_detections(saved, case):
     )
     batch = [Prepared(np.empty((*size, 3)), size[::-1]) for size in saved["image_hw"].tolist()]
     for image, own in enumerate(per_image(head.decode(raw, settings.min_score, settings.per_level), batch, settings)):
-        kept, scores = suppress(own, settings)
+        kept, (_, scores, _) = suppress(own, settings)
         boxes, labels = saved[f"{case}.{image}.boxes"], saved[f"{case}.{image}.labels"]
         gaps = (own.boxes[kept, None] - boxes).abs().amax(2) + (own.labels[kept, None] != labels)
         assert gaps.amin(0).max() < 0.01 and gaps.amin(1).max() < 0.01

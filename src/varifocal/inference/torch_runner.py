@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from varifocal import kernels, ops
 from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card, Suppression
@@ -41,16 +40,7 @@ class TorchRunner:
         needed = 0 if head.raises_scores else threshold * (VOTER_SCORE if settings.vote else 1)
         min_score = max(settings.min_score, needed - 1e-6)
         candidates = head.decode(self.raw(batch, card), min_score, settings.per_level)
-        found = []
-        for own in per_image(candidates, batch, settings):
-            kept, scores = suppress(own, settings)
-            boxes, old_scores, labels, rows = (t.numpy() for t in (own.boxes, own.scores, own.labels, kept))
-            if settings.vote:
-                final = kernels.load("nms", "numba").voted(boxes, old_scores, labels, rows, VOTER_IOU, VOTER_SCORE)
-            else:
-                final = boxes[rows]
-            found.append((final, scores.numpy(), labels[rows]))
-        return found
+        return [suppress(own, settings)[1] for own in per_image(candidates, batch, settings)]
 
 
 def per_image(candidates: Candidates, batch: Sequence[Prepared], settings: Suppression) -> list[Candidates]:
@@ -65,12 +55,19 @@ def per_image(candidates: Candidates, batch: Sequence[Prepared], settings: Suppr
     return [Candidates(*(torch.from_numpy(c[start:stop]) for c in columns)) for start, stop in pairwise(ends)]
 
 
-def suppress(own: Candidates, settings: Suppression) -> tuple[Tensor, Tensor]:
-    """The indices kept, and their final scores."""
+def suppress(own: Candidates, settings: Suppression) -> tuple[ndarray, Found]:
+    """The indices kept, and the detections that they become."""
     boxes, scores, labels, limit = own.boxes, own.scores, own.labels, settings.max_detections
     if settings.method == "soft":
-        return ops.soft_nms(boxes, scores, labels, max_detections=limit)
-    if settings.method == "iou-guided" and own.ious is not None:
-        return ops.iou_guided_nms(boxes, scores, own.ious, settings.iou, labels, max_detections=limit)
-    kept = ops.batched_nms(boxes, scores, labels, settings.iou, max_detections=limit)
-    return kept, scores[kept]
+        kept, final = ops.soft_nms(boxes, scores, labels, max_detections=limit)
+    elif settings.method == "iou-guided" and own.ious is not None:
+        kept, final = ops.iou_guided_nms(boxes, scores, own.ious, settings.iou, labels, max_detections=limit)
+    else:
+        kept = ops.batched_nms(boxes, scores, labels, settings.iou, max_detections=limit)
+        final = scores[kept]
+    corners, rows, classes = boxes.numpy(), kept.numpy(), labels.numpy()
+    if settings.vote:
+        placed = kernels.load("nms", "numba").voted(corners, scores.numpy(), classes, rows, VOTER_IOU, VOTER_SCORE)
+    else:
+        placed = corners[rows]
+    return rows, (placed, final.numpy(), classes[rows])

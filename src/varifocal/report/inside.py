@@ -86,8 +86,8 @@ def look_inside(evaluation: Evaluation) -> Inside | None:
         overlap = ious(proposed, truth) * (candidates.labels.numpy()[:, None] == labels)
         oracle = candidates._replace(scores=torch.from_numpy(overlap.max(1, initial=0)).float(), ious=None)
         for ranked, collected in (oracle, perfect), (candidates, actual):
-            kept, scores = (tensor.numpy() for tensor in suppress(ranked, settings))
-            own = np.full(len(kept), len(seen)), proposed[kept], scores, to_data[candidates.labels.numpy()[kept]]
+            kept, (placed, scores, guesses) = suppress(ranked, settings)
+            own = np.full(len(kept), len(seen)), placed * scale, scores, to_data[guesses]
             collected.append(Scored(*own, scores * np.nan))
         result.lost += _lost(image, truth, proposed, overlap, kept, settings.iou)
         result.objects += len(truth)
