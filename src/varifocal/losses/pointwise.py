@@ -41,18 +41,16 @@ def pointwise_loss(
 
 
 def _flatten(inputs: Tensor, x: Tensor, targets: Tensor, quality: Tensor | None, weight: Tensor | None) -> Targets:
-    def per_row(tensor: Tensor | None, name: str) -> Tensor | None:
-        if tensor is None:
-            return None
-        return constant(tensor, name, inputs.shape[:-1], x).to(x.dtype).flatten()
-
+    if weight is not None:
+        weight = constant(weight, "weight", inputs.shape[:-1], x).to(x.dtype).flatten()
     if isinstance(targets, Tensor) and targets.ndim == inputs.ndim - 1:
-        labels = class_labels(targets, inputs).flatten()
-        return Targets(None, labels, per_row(quality, "quality"), per_row(weight, "weight"))
+        if quality is not None:
+            quality = constant(quality, "quality", inputs.shape[:-1], x).to(x.dtype).flatten()
+        return Targets(None, class_labels(targets, inputs).flatten(), quality, weight)
     dense = constant(targets, "targets", inputs.shape, x).to(x.dtype).reshape(x.shape)
     if quality is not None:
         raise ValueError("quality goes with label targets; dense targets already hold it")
-    return Targets(dense, None, None, per_row(weight, "weight"))
+    return Targets(dense, None, None, weight)
 
 
 class _Fused(torch.autograd.Function):

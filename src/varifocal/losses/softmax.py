@@ -70,7 +70,7 @@ def softmax_focal_loss(
     loss = 0 - log_s  # and not -0
     if non_negative("gamma", gamma):
         loss = loss * nonzero(-log_s.expm1()) ** gamma
-    if isinstance(alpha, int | float):
+    if isinstance(alpha, (int, float)):
         loss = loss * non_negative("alpha", alpha)
     elif alpha is not None:
         factors = _per_class(alpha, "alpha", x)

@@ -70,7 +70,7 @@ def _check(features: Tensor, distances: Tensor, weight: Tensor) -> None:
 
 def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor | None) -> Tensor:
     device = features.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
     result = torch.get_autocast_dtype(device) if autocast and features.dtype != torch.float64 else features.dtype
     # Half precision cannot hold a position on a wide map.
     working = torch.promote_types(features.dtype, torch.float32)
