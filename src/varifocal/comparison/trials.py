@@ -84,8 +84,9 @@ def _combinations(
     start = load(terms["init"], device="cpu") if "init" in terms else None
     combinations = {}
     settings = Settings(**terms)
-    for model, loss in product([*models] or [settings.model], [*losses] or [settings.loss]):
-        architecture = choose_architecture(replace(settings, model=model, loss=loss), 1, start)
+    for model, loss in product(models or [""], losses or [""]):
+        asked = replace(settings, model=model or settings.model, loss=loss or settings.loss)
+        architecture = choose_architecture(asked, 1, start)
         chosen = {"model": architecture.model, "loss": architecture.class_loss().name}
         own = [switch for switch in SWITCHES if switch in switches and switch in architecture.family.switches]
         for states in product((True, False), repeat=len(own)):
