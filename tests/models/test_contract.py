@@ -14,6 +14,7 @@ from varifocal.inference.folding import folded
 from varifocal.inference.preprocessing import normalised, stacked
 from varifocal.inference.torch_runner import TorchRunner, suppress
 from varifocal.models.catalog import MODELS
+from varifocal.models.heads import centernet
 from varifocal.models.heads.corner_pooling import running_max
 from varifocal.models.heads.dense import Candidates
 
@@ -52,14 +53,16 @@ def test_overfits_and_predicts_the_same_after_saving(model, tmp_path):
         sum(network(IMAGES, TRUTH).values()).backward()
         optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (150 - step) / 80)
         optimizer.step()
-    card = Card(list("abc"), [1, 2, 3], PREPROCESSING, Suppression(MODELS[model].nms[0], 0.5, 0.05))
-    detector = varifocal.Detector(TorchRunner(network), card)
-    model_file.save(detector, tmp_path / "model.safetensors")
-    for pixels, boxes, labels in zip(PIXELS, BOXES.tolist(), LABELS.tolist()):
-        found, again = (each.predict(pixels, threshold=0.1) for each in (detector, varifocal.load(tmp_path)))
-        assert np.array_equal(found.boxes, again.boxes) and np.array_equal(found.scores, again.scores)
-        for box, label in zip(boxes, labels):
-            assert plain_iou(found.boxes[found.labels == label][0], box) > 0.75
+    for method in MODELS[model].nms:
+        card = Card(list("abc"), [1, 2, 3], PREPROCESSING, Suppression(method, 0.5, 0.05))
+        detector = varifocal.Detector(TorchRunner(network), card)
+        model_file.save(detector, tmp_path / "model.safetensors")
+        for pixels, boxes, labels in zip(PIXELS, BOXES.tolist(), LABELS.tolist()):
+            found, again = (each.predict(pixels, threshold=0.1) for each in (detector, varifocal.load(tmp_path)))
+            assert np.array_equal(found.boxes, again.boxes) and np.array_equal(found.scores, again.scores)
+            if method != "iou-guided":  # which may prefer an anchor that the loss ignores
+                for box, label in zip(boxes, labels):
+                    assert plain_iou(found.boxes[found.labels == label][0], box) > 0.75
 
 
 @pytest.mark.parametrize("model, loss", [(m, loss) for m, family in MODELS.items() for loss in family.losses])
@@ -152,3 +155,13 @@ def test_corner_pooling_is_a_running_maximum(axis):
         found = running_max(x, axis, from_end)
         assert torch.equal(found, expected)
         assert_near(*(torch.autograd.grad(y, x, grad)[0] for y in (found, expected)), 1e-6)
+
+
+def test_centernet_finds_the_best_peaks_of_all_its_many_classes():
+    maps = torch.randn(200, 6, 7)
+    is_peak = maps == torch.nn.functional.max_pool2d(maps, 3, 1, 1)
+    expected, best = maps[is_peak].topk(centernet.PEAKS)
+    keypoints = centernet.Keypoints(maps.flatten(1).T[None], torch.zeros(1, 42, 2), torch.zeros(1, 42))
+    found, places = centernet._peaks(keypoints, 0, 6, 7), is_peak.nonzero()[best]
+    assert torch.equal(found.scores, expected.sigmoid()) and torch.equal(found.labels, places[:, 0])
+    assert torch.equal(found.points, places[:, [2, 1]].float() * centernet.STRIDE)
