@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,8 +85,9 @@ def look_inside(evaluation: Evaluation) -> Inside | None:
         proposed = candidates.boxes.numpy() * scale
         overlap = ious(proposed, truth) * (candidates.labels.numpy()[:, None] == labels)
         oracle = candidates._replace(scores=torch.from_numpy(overlap.max(1, initial=0)).float(), ious=None)
-        for ranked, collected in (oracle, perfect), (candidates, actual):
-            kept, (placed, scores, guesses) = suppress(ranked, settings)
+        unvoted = replace(settings, vote=False)  # votes would blur the best box, which the oracle has picked
+        for ranked, rule, collected in (oracle, unvoted, perfect), (candidates, settings, actual):
+            kept, (placed, scores, guesses) = suppress(ranked, rule)
             own = np.full(len(kept), len(seen)), placed * scale, scores, to_data[guesses]
             collected.append(Scored(*own, scores * np.nan))
         result.lost += _lost(image, truth, proposed, overlap, kept, settings.iou)
