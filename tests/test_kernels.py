@@ -58,7 +58,7 @@ assert not {"numba", "timm", "matplotlib", "varifocal.training", "torch._dynamo"
 losses.varifocal_loss(torch.zeros(2, 3), torch.tensor([0, 3]))
 ops.star_conv2d(torch.zeros(1, 1, 2, 2), torch.ones(1, 4, 2, 2), torch.ones(1, 1, 3, 3))
 from varifocal.kernels import pointwise_numba, star_numba
-for kernel in pointwise_numba._compile(losses.formulas.varifocal, True), star_numba._sample:
+for kernel in pointwise_numba.compiled(pointwise_numba._loop, losses.formulas.varifocal, True), star_numba._sample:
     assert kernel.stats.cache_hits and not kernel.stats.cache_misses
 assert "torch._dynamo" not in sys.modules
 """,

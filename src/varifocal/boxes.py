@@ -20,10 +20,9 @@ def area(boxes: Tensor) -> Tensor:
 
 
 def intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    overlap = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
-    width, height = overlap.clamp(min=0).unbind(-1)
+    width, height = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp_min(0).unbind(-1)
     intersection = width * height
-    return intersection, (area(a) + area(b) - intersection).clamp(min=EPS)
+    return intersection, (area(a) + area(b) - intersection).clamp_min(EPS)
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
@@ -31,8 +30,8 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     return intersection / union
 
 
-def enclosing(a: Tensor, b: Tensor) -> Tensor:
-    return torch.cat([torch.minimum(a[..., :2], b[..., :2]), torch.maximum(a[..., 2:], b[..., 2:])], -1)
+def enclosing_sizes(a: Tensor, b: Tensor) -> Tensor:
+    return a[..., 2:].maximum(b[..., 2:]) - a[..., :2].minimum(b[..., :2])
 
 
 def around(points: Tensor, distances: Tensor) -> Tensor:

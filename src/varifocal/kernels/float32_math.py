@@ -42,6 +42,7 @@ def _fit(function: Callable[[Any], Any], degree: int, low: float, high: float) -
 
 _EXP = _fit(lambda r: np.expm1(r) / r, 5, -0.35, 0.35)
 _LOG1P = _fit(lambda u: np.log1p(u) / u, 8, 0, 1)
+_ATAN = _fit(lambda u: np.arctan(np.sqrt(u)) / np.sqrt(u), 8, 0, 1)
 
 
 @single
@@ -56,7 +57,7 @@ def nonzero(x: float) -> float:
 
 @single
 def exp(x: float) -> Any:
-    """For x <= 0."""
+    """For x < 88."""
     # Adding 1.5 * 2^23 + 127 rounds x / ln 2 and leaves it, biased as an exponent, in the low bits.
     shifted = np.float32(x * 1.44269504 + 12583039.0)
     two_to_k = np.int32(shifted.view(np.int32) << 23).view(np.float32)
@@ -68,11 +69,25 @@ def exp(x: float) -> Any:
 
 
 @single
+def _series(c: Any, u: float) -> Any:
+    """A polynomial of degree 8."""
+    u2 = u * u
+    high = (c[4] + u * c[5]) + u2 * (c[6] + u * c[7] + u2 * c[8])
+    return (c[0] + u * c[1]) + u2 * ((c[2] + u * c[3]) + u2 * high)
+
+
+@single
 def _log1p(u: float) -> Any:
     """For 0 <= u <= 1."""
-    c, u2 = _LOG1P, u * u
-    high = (c[4] + u * c[5]) + u2 * (c[6] + u * c[7] + u2 * c[8])
-    return u * ((c[0] + u * c[1]) + u2 * ((c[2] + u * c[3]) + u2 * high))
+    return u * _series(_LOG1P, u)
+
+
+@single
+def atan(x: float) -> Any:
+    steep = abs(x) > 1.0
+    u = 1.0 / x if steep else x
+    angle = u * _series(_ATAN, u * u)
+    return (1.57079633 if x > 0.0 else -1.57079633) - angle if steep else angle
 
 
 @single
@@ -109,8 +124,8 @@ def square(base: float, log_base: float, exponent: float) -> float:
 
 
 @cpu_reduction
-def total_of(values: np.ndarray) -> np.float32:
+def total_of(values: np.ndarray, start: np.uint64, count: np.uint64) -> np.float32:
     total = np.float32(0)
-    for i in range(values.size):
-        total += values[i]
+    for i in range(count):
+        total += values[start + i]
     return total

@@ -1,8 +1,11 @@
 """Turning plain functions into kernels."""
 
-from collections.abc import Callable
+import inspect
+import zlib
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -25,6 +28,15 @@ def cpu_kernel(function: Callable[..., Any]) -> Any:
     with suppress(RuntimeError):  # neither the package nor the home folder is writable
         kernel.enable_caching()
     return kernel
+
+
+def cpu_variant(loop: Callable[..., Any], name: str, sources: Iterable[Any], **names: Any) -> Any:
+    """A kernel from a copy of `loop` that sees `names`. `sources` are the functions and modules compiled into it."""
+    copy = rebind(loop, **names)
+    # Numba's cache watches only the loop's own file, so the name covers the others.
+    contents = b"".join(Path(inspect.getfile(source)).read_bytes() for source in sources)
+    copy.__qualname__ = f"{name}_{zlib.crc32(contents):x}"
+    return cpu_kernel(copy)
 
 
 def cpu_inline(function: Callable[..., Any], fastmath: tuple[str, ...] = ("contract",)) -> Any:

@@ -42,9 +42,18 @@ def _iou(box: tuple, x1: float, y1: float, x2: float, y2: float) -> float:
 
 @cpu_kernel
 def greedy(
-    boxes: ndarray, order: ndarray, groups: ndarray, group_sizes: ndarray, threshold: float, limit: int
+    boxes: ndarray,
+    order: ndarray,
+    groups: ndarray,
+    group_sizes: ndarray,
+    threshold: float,
+    limit: int,
+    winners: ndarray,
 ) -> ndarray:
-    """Keep up to `limit` boxes, in `order`, each tested against the kept boxes of its own group only."""
+    """Keep up to `limit` boxes, in `order`, each tested against the kept boxes of its own group only.
+
+    Unless `winners` is empty, each suppressed box's entry in it becomes the first box that suppressed it.
+    """
     count = order.size
     starts, ends = np.empty(group_sizes.size, np.int64), np.empty(group_sizes.size, np.int64)
     slots = 0
@@ -54,7 +63,7 @@ def greedy(
     # One array per coordinate, padded with NaN to whole chunks, so that the test vectorises.
     sides = np.empty((4, slots), boxes.dtype)
     x1, y1, x2, y2 = sides[0], sides[1], sides[2], sides[3]
-    kept, total = np.empty(min(count, limit), np.int64), 0
+    kept, owners, total = np.empty(min(count, limit), np.int64), np.empty(slots, np.int64), 0
     for index in order:
         if total == limit:
             break
@@ -66,6 +75,10 @@ def greedy(
                 i = np.uint64(chunk + offset)
                 suppressed |= _iou(box, x1[i], y1[i], x2[i], y2[i]) > threshold
             if suppressed:
+                for slot in range(chunk, chunk + CHUNK if winners.size else 0):
+                    if _iou(box, x1[slot], y1[slot], x2[slot], y2[slot]) > threshold:
+                        winners[index] = owners[slot]
+                        break
                 break
         if not suppressed:
             slot = ends[group]
@@ -74,22 +87,9 @@ def greedy(
                     x1[spare] = y1[spare] = x2[spare] = y2[spare] = np.nan
             x1[slot], y1[slot], x2[slot], y2[slot] = box
             ends[group] += 1
-            kept[total] = index
+            kept[total] = owners[slot] = index
             total += 1
     return kept[:total]
-
-
-@cpu_kernel
-def best_absorbed(boxes: ndarray, scores: ndarray, kept: ndarray, threshold: float, out: ndarray) -> None:
-    """Raise each kept box's score in `out` to the best among the boxes that it suppressed."""
-    for index in range(scores.size):
-        box = boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]
-        for slot in range(kept.size):
-            k = kept[slot]
-            if k == index or _iou(box, boxes[k, 0], boxes[k, 1], boxes[k, 2], boxes[k, 3]) > threshold:
-                if scores[index] > out[slot] or out[slot] != out[slot]:
-                    out[slot] = scores[index]
-                break
 
 
 @cpu_kernel

@@ -1,8 +1,7 @@
 """Elementwise losses on the CPU: value and slope in one pass, a cache-sized block at a time."""
 
-import zlib
+from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from numpy import ndarray
 
 from varifocal.kernels import float32_math
-from varifocal.kernels.jit import cpu_kernel, rebind
+from varifocal.kernels.jit import cpu_variant
 from varifocal.kernels.pointwise_torch import IGNORE, OUT_OF_RANGE, Evaluated, Formula, Params, Targets
 from varifocal.kernels.threads import map_ranges
 
@@ -89,22 +88,18 @@ def _loop(
                 for column in range(np.uint64(classes)):  # unsigned, to skip the test for a negative index
                     value[offset + column] *= factor
                     slope[offset + column] *= factor
-        total += float32_math.total_of(value)
+        total += float32_math.total_of(value, np.uint64(0), np.uint64(value.size))
     return total, positives, ignored, faults
 
 
 @cache
-def _compile(formula: Formula, squared: bool) -> Any:
+def compiled(loop: Callable[..., Any], formula: Formula, squared: bool) -> Any:
     primitives = {name: getattr(float32_math, name) for name in ("where", "exp", "log", "logistic", "nonzero")}
-    power = float32_math.square if squared else float32_math.power
-    loop = rebind(_loop, bound_formula=float32_math.single(formula, power=power, **primitives))
-    # Numba's cache watches only the loop's own file, so the name covers whatever else is compiled in.
-    sources = Path(formula.__code__.co_filename).read_bytes() + Path(float32_math.__file__).read_bytes()
-    loop.__qualname__ = f"{formula.__name__}_{squared}_{zlib.crc32(sources):x}"
-    return cpu_kernel(loop)
+    bound = float32_math.single(formula, power=float32_math.square if squared else float32_math.power, **primitives)
+    return cpu_variant(loop, f"{formula.__name__}_{squared}", (formula, float32_math), bound_formula=bound)
 
 
-def _flat(tensor: torch.Tensor | None, absent: ndarray = _NO_FLOATS) -> ndarray:
+def flat(tensor: torch.Tensor | None, absent: ndarray = _NO_FLOATS) -> ndarray:
     return absent if tensor is None else tensor.numpy().ravel()
 
 
@@ -118,8 +113,8 @@ def evaluate(
     # NumPy asks for huge pages, which makes the first write to a large buffer several times cheaper.
     values = np.empty(0 if summed else x.numel(), np.float32)
     slopes = np.empty(x.numel() if needs_slope else 0, np.float32)
-    arrays = _flat(x), _flat(dense), _flat(labels, _NO_LABELS), _flat(quality), _flat(weight), values, slopes
-    loop = partial(_compile(formula, params[0] == 2), tuple(map(np.float32, params)), classes, *arrays)
+    arrays = flat(x), flat(dense), flat(labels, _NO_LABELS), flat(quality), flat(weight), values, slopes
+    loop = partial(compiled(_loop, formula, params[0] == 2), tuple(map(np.float32, params)), classes, *arrays)
     total, positives, ignored, faults = map(sum, zip(*map_ranges(loop, rows, MIN_PER_THREAD // classes)))
     if faults:
         raise ValueError(OUT_OF_RANGE)

@@ -17,6 +17,8 @@ OUT_OF_RANGE = (
     "and dense targets and quality must lie in [0, 1]"
 )
 
+LABELS_OUT_OF_RANGE = "labels must be 0..num_classes-1, or -100 (ignored)"  # of a softmax
+
 Params = tuple[float, ...]
 Formula = Callable[[Tensor, Tensor, Params], tuple[Tensor, Tensor]]
 

@@ -1,17 +1,26 @@
-"""The log-probability of each row's true class on the CPU, and its gradient, with no dense softmax kept between."""
+"""Losses over a softmax on the CPU: value and slope in one pass.
+
+The true class's probability is the sigmoid of its log-odds against all other classes, so the sigmoid losses'
+formulas serve here too.
+"""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from varifocal.kernels.float32_math import exp, total_of
+from varifocal.kernels import float32_math
+from varifocal.kernels.float32_math import exp, log, nonzero, total_of
 from varifocal.kernels.jit import cpu_inline, cpu_kernel
-from varifocal.kernels.pointwise_numba import BLOCK, MIN_PER_THREAD
-from varifocal.kernels.pointwise_torch import IGNORE
+from varifocal.kernels.pointwise_numba import BLOCK, MIN_PER_THREAD, compiled, flat
+from varifocal.kernels.pointwise_torch import IGNORE, LABELS_OUT_OF_RANGE, Formula
 from varifocal.kernels.threads import map_ranges
+
+TAME = np.float32(20)  # logits within this of 0 need no shift, which saves two short loops over each row
+bound_formula: Any = None  # each compiled copy of `_loop` sees its own
 
 
 @cpu_inline
@@ -20,49 +29,100 @@ def _ordered(bits: np.int32) -> np.int32:
     return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@cpu_kernel
-def _loop(logits: ndarray, labels: ndarray, per_row: ndarray, slopes: ndarray, start: int, stop: int) -> None:
-    """If `slopes` is empty, write ln s to `per_row`. If not, fill it with the gradient of sum(`per_row` ln s)."""
-
-    classes, bits = logits.shape[1], logits.view(np.int32)
-    block_rows = max(1, BLOCK // classes)
-    odds = np.empty((block_rows, classes), np.float32)
-    flat, tops = odds.ravel(), np.empty(block_rows, np.float32)
+def _loop(
+    gamma: np.float32,
+    classes: int,
+    logits: ndarray,
+    labels: ndarray,
+    factors: ndarray,
+    values: ndarray,
+    slopes: ndarray,
+    start: int,
+    stop: int,
+) -> int:
+    """Evaluate rows start..stop and count the bad labels. Arrays are flat; `factors` and `slopes` may be empty."""
+    float32_math.use_widest_vectors()  # type: ignore[call-arg]
+    block_rows, width = max(1, BLOCK // classes), np.uint64(classes)
+    spare, per_row = np.empty(block_rows * classes, np.float32), np.zeros((4, block_rows), np.float32)
+    tops, true, rest, pulls = per_row[0], per_row[1], per_row[2], per_row[3]
+    zero, one, faults = np.float32(0), np.float32(1), 0
     for first in range(start, stop, block_rows):
-        count = min(block_rows, stop - first)
-        for row in range(count):
-            best = _ordered(bits[first + row, 0])
-            for column in range(classes):
-                best = max(best, _ordered(bits[first + row, column]))
-            tops[row] = top = np.int32(_ordered(best)).view(np.float32)
-            for column in range(classes):
-                odds[row, column] = logits[first + row, column] - top
-        for i in range(count * classes):  # across rows, so that few classes fill the vectors too
-            flat[i] = exp(flat[i])
-        for row in range(count):
-            at, label, total = first + row, labels[first + row], total_of(odds[row])
-            if not slopes.size:
-                per_row[at] = 0 if label == IGNORE else logits[at, label] - tops[row] - np.log(total)
-            elif label == IGNORE:
-                for column in range(classes):
-                    slopes[at, column] = 0
+        last = min(first + block_rows, stop)
+        x, own, value = logits[first * classes : last * classes], labels[first:last], values[first:last]
+        odds, wild = slopes[first * classes : last * classes] if slopes.size else spare[: x.size], False
+        for i in range(x.size):
+            wild |= not abs(x[i]) < TAME
+        if wild:
+            bits = x.view(np.int32)
+            for row in range(own.size):
+                at = np.uint64(row * classes)  # unsigned, to skip the test for a negative index
+                best = _ordered(bits[at])
+                for column in range(width):
+                    best = max(best, _ordered(bits[at + column]))
+                tops[row] = top = np.int32(_ordered(best)).view(np.float32)
+                for column in range(width):
+                    odds[at + column] = x[at + column] - top
+            for i in range(x.size):  # across rows, so that few classes fill the vectors too
+                odds[i] = exp(odds[i])
+        else:
+            for i in range(x.size):
+                odds[i] = exp(x[i])
+        for row in range(own.size):
+            if 0 <= own[row] < classes:
+                at = np.uint64(row * classes + own[row])
+                true[row], odds[at] = x[at] - tops[row] if wild else x[at], zero
+        for row in range(own.size):
+            rest[row] = total_of(odds, np.uint64(row * classes), width)
+        for row in range(own.size):
+            log_odds = true[row] - (log(nonzero(rest[row])) + zero * rest[row])  # the product keeps a NaN
+            log_odds = np.float32(np.inf) if (rest[row] == zero) & (true[row] == true[row]) else log_odds
+            value[row], pulls[row] = bound_formula(log_odds, one, (gamma, one, one))
+            rest[row] = -pulls[row] / nonzero(rest[row])
+        for row in range(own.size):
+            at, label = np.uint64(row * classes), own[row]
+            if 0 <= label < classes:
+                factor = factors[np.uint64(label)] if factors.size else one
+                value[row] *= factor
+                scale = factor * rest[row]
+                for column in range(width):
+                    odds[at + column] *= scale
+                odds[at + np.uint64(label)] = factor * pulls[row]
             else:
-                factor = -per_row[at] / total
-                for column in range(classes):
-                    slopes[at, column] = factor * odds[row, column]
-                slopes[at, label] = factor * (odds[row, label] - total)
+                faults += label != IGNORE
+                value[row] = zero
+                for column in range(width):
+                    odds[at + column] = zero
+    return faults
 
 
-def _run(x: Tensor, labels: Tensor, per_row: ndarray, slopes: ndarray) -> None:
-    arrays = (tensor.detach().contiguous().numpy() for tensor in (x, labels))
-    map_ranges(partial(_loop, *arrays, per_row, slopes), len(x), MIN_PER_THREAD // x.shape[1])
+def focal(
+    formula: Formula, gamma: float, x: Tensor, needs_slope: bool, labels: Tensor, factors: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    rows, classes = x.shape
+    values, slopes = np.empty(rows, np.float32), np.empty((rows if needs_slope else 0, classes), np.float32)
+    arrays = flat(x), flat(labels), flat(factors), values, slopes.ravel()
+    loop = partial(compiled(_loop, formula, False), np.float32(gamma), classes, *arrays)
+    if any(map_ranges(loop, rows, MIN_PER_THREAD // classes)):
+        raise ValueError(LABELS_OUT_OF_RANGE)
+    return torch.from_numpy(values), torch.from_numpy(slopes)
 
 
-def forward(x: Tensor, labels: Tensor) -> Tensor:
-    _run(x, labels, log_s := np.empty(len(x), np.float32), np.empty((0, 0), np.float32))
-    return torch.from_numpy(log_s)
+@cpu_kernel
+def _share(logits: ndarray, targets: ndarray, nearest: ndarray, values: ndarray, slopes: ndarray) -> None:
+    for row in range(targets.size):
+        near = nearest[row]
+        share, far = abs(targets[row] - np.float32(near)), near + (1 if targets[row] > near else -1)
+        if share:
+            if logits[row, near] != -np.inf:
+                values[row] += share * (logits[row, near] - logits[row, far])
+            if slopes.size:
+                slopes[row, near] += share
+                slopes[row, far] -= share
 
 
-def backward(grad: Tensor, x: Tensor, labels: Tensor) -> Tensor:
-    _run(x, labels, grad.contiguous().numpy(), slopes := np.empty(x.shape, np.float32))
-    return torch.from_numpy(slopes)
+def between_bins(formula: Formula, x: Tensor, needs_slope: bool, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Cross entropy to each target's nearest bin, with a share then moved to the bin on its other side."""
+    nearest = targets.round().long()
+    values, slopes = focal(formula, 0.0, x, needs_slope, nearest, None)
+    _share(flat(x).reshape(x.shape), flat(targets), flat(nearest), values.numpy(), slopes.numpy())
+    return values, slopes

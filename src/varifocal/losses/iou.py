@@ -1,12 +1,17 @@
-"""Losses between matching `[..., 4]` predicted and target boxes, with one value per pair."""
+"""Losses between matching `[..., 4]` predicted and target boxes, with one value per pair.
+
+The formulas at the end are also compiled, so they may use only what `kernels.tracing.Row` has.
+"""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-import torch
 from torch import Tensor
 
-from varifocal import boxes
+from varifocal import boxes, kernels
 from varifocal.losses.arguments import constant, reduce, widened
+from varifocal.losses.rowwise import has_kernel, rowwise_loss
 
 
 def iou_loss(
@@ -17,8 +22,7 @@ def iou_loss(
     >>> iou_loss(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[0.0, 0, 2, 4]]))
     tensor([0.6931])
     """
-    iou = boxes.iou(*_pair(inputs, targets))
-    return reduce(-iou.clamp(min=boxes.EPS).log() if log else 1 - iou, reduction, weight)
+    return reduce(_per_pair(_log_iou if log else _iou, inputs, targets), reduction, weight)
 
 
 def giou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
@@ -27,10 +31,7 @@ def giou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weigh
     >>> giou_loss(torch.tensor([[0.0, 0, 1, 1]]), torch.tensor([[3.0, 0, 4, 1]]))
     tensor([1.5000])
     """
-    a, b = _pair(inputs, targets)
-    intersection, union = boxes.intersection_and_union(a, b)
-    hull = boxes.area(boxes.enclosing(a, b)).clamp(min=boxes.EPS)
-    return reduce(1 - intersection / union + (hull - union) / hull, reduction, weight)
+    return reduce(_per_pair(_giou, inputs, targets), reduction, weight)
 
 
 def diou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
@@ -39,8 +40,7 @@ def diou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weigh
     >>> diou_loss(torch.tensor([[0.0, 0, 1, 3]]), torch.tensor([[3.0, 0, 4, 3]]))
     tensor([1.3600])
     """
-    a, b = _pair(inputs, targets)
-    return reduce(1 - boxes.iou(a, b) + _centre_penalty(a, b), reduction, weight)
+    return reduce(_per_pair(_diou, inputs, targets), reduction, weight)
 
 
 def ciou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
@@ -51,25 +51,50 @@ def ciou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weigh
     >>> ciou_loss(torch.tensor([[0.0, 0, 4, 3]]), torch.tensor([[0.0, 0, 4, 4]]))
     tensor([0.2581])
     """
-    a, b = _pair(inputs, targets)
-    iou = boxes.iou(a, b)
-    v = (2 / math.pi * (_aspect_angle(b) - _aspect_angle(a))) ** 2
-    trade_off = ((iou > 0.5) * v / (1 - iou + v).clamp(min=boxes.EPS)).detach()
-    return reduce(1 - iou + _centre_penalty(a, b) + trade_off * v, reduction, weight)
+    return reduce(_per_pair(_ciou, inputs, targets), reduction, weight)
 
 
-def _pair(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _per_pair(formula: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
     a = widened(inputs)
     if a.shape[-1:] != (4,):
         raise ValueError(f"inputs must be boxes of shape [..., 4], not {tuple(a.shape)}")
-    return a, constant(targets, "targets", a.shape, a).to(a.dtype)
+    b = constant(targets, "targets", a.shape, a).to(a.dtype)
+    if not has_kernel(a):
+        return formula(a, b)
+    return rowwise_loss(formula, partial(kernels.load("boxes", "numba").evaluate, formula), a, b)
+
+
+def _iou(a: Tensor, b: Tensor) -> Tensor:
+    return 1 - boxes.iou(a, b)
+
+
+def _log_iou(a: Tensor, b: Tensor) -> Tensor:
+    return 0 - boxes.iou(a, b).clamp_min(boxes.EPS).log()
+
+
+def _giou(a: Tensor, b: Tensor) -> Tensor:
+    intersection, union = boxes.intersection_and_union(a, b)
+    width, height = boxes.enclosing_sizes(a, b).unbind(-1)
+    hull = (width * height).clamp_min(boxes.EPS)
+    return 1 - intersection / union + (hull - union) / hull
+
+
+def _diou(a: Tensor, b: Tensor) -> Tensor:
+    return 1 - boxes.iou(a, b) + _centre_penalty(a, b)
+
+
+def _ciou(a: Tensor, b: Tensor) -> Tensor:
+    iou = boxes.iou(a, b)
+    v = (2 / math.pi * (_aspect_angle(b) - _aspect_angle(a))).square()
+    trade_off = ((iou > 0.5) * v / (1 - iou + v).clamp_min(boxes.EPS)).detach()
+    return 1 - iou + _centre_penalty(a, b) + trade_off * v
 
 
 def _centre_penalty(a: Tensor, b: Tensor) -> Tensor:
-    diagonal = boxes.sizes(boxes.enclosing(a, b)).square().sum(-1) + boxes.EPS
+    diagonal = boxes.enclosing_sizes(a, b).square().sum(-1) + boxes.EPS
     return (boxes.centres(a) - boxes.centres(b)).square().sum(-1) / diagonal
 
 
 def _aspect_angle(box: Tensor) -> Tensor:
     width, height = boxes.sizes(box).unbind(-1)
-    return torch.atan(width / height.clamp(min=boxes.EPS))
+    return (width / height.clamp_min(boxes.EPS)).atan()

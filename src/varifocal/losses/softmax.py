@@ -5,14 +5,16 @@ background class, if there is one, has a channel like any other, so `positives` 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from varifocal import kernels
-from varifocal.kernels.pointwise_torch import IGNORE, nonzero, require
+from varifocal.kernels.pointwise_torch import IGNORE, LABELS_OUT_OF_RANGE, nonzero, require
+from varifocal.losses import formulas
 from varifocal.losses.arguments import class_labels, constant, non_negative, reduce, widened
+from varifocal.losses.rowwise import has_kernel, rowwise_loss
 
 PerClass = Tensor | Sequence[float]
 
@@ -40,10 +42,10 @@ def balanced_cross_entropy(
     >>> balanced_cross_entropy(torch.zeros(2, 2), torch.tensor([0, 1]), [0.9, 0.1])
     tensor([0.7702, 6.9314])
     """
-    fractions = _per_class(frequencies, "frequencies", widened(inputs))
-    require((fractions >= 0) & (fractions <= 1), "frequencies must be fractions in [0, 1], not counts")
-    alpha = 1 / nonzero(fractions + non_negative("eps", eps))
-    return softmax_focal_loss(inputs, labels, alpha, 0.0, reduction, weight=weight)
+    x = widened(inputs)
+    fractions = _per_class(frequencies, "frequencies", x)
+    require(fractions.clamp(0, 1) == fractions, "frequencies must be fractions in [0, 1], not counts")
+    return _focal(x, labels, nonzero(fractions + non_negative("eps", eps)).reciprocal_(), 0.0, reduction, weight)
 
 
 def softmax_focal_loss(
@@ -61,22 +63,13 @@ def softmax_focal_loss(
     tensor([0.7798])
     """
     x = widened(inputs)
-    labels = class_labels(labels, x)
-    classes, kept = _checked(labels, x.shape[-1])
-    if torch.compiler.is_compiling() or kernels.backend_for(x) != "numba" or not x.numel():
-        log_s = _log_chances(x, labels)
-    else:
-        log_s = _LogChances.apply(x.reshape(-1, x.shape[-1]), labels.flatten()).view_as(labels)
-    loss = 0 - log_s  # and not -0
-    if non_negative("gamma", gamma):
-        loss = loss * nonzero(-log_s.expm1()) ** gamma
+    factors = None
     if isinstance(alpha, (int, float)):
-        loss = loss * non_negative("alpha", alpha)
+        factors = x.new_full(x.shape[-1:], non_negative("alpha", alpha))
     elif alpha is not None:
         factors = _per_class(alpha, "alpha", x)
         require(factors >= 0, "alpha must be at least 0 for every class")
-        loss = loss * factors.take(classes)
-    return reduce(loss, reduction, weight, kept)
+    return _focal(x, labels, factors, non_negative("gamma", gamma), reduction, weight)
 
 
 def distribution_focal_loss(
@@ -92,13 +85,12 @@ def distribution_focal_loss(
     x = widened(inputs)
     if x.ndim == 0 or x.shape[-1] < 2:
         raise ValueError(f"the last axis of inputs must hold at least two bins; got {tuple(x.shape)}")
-    y = constant(targets, "targets", x.shape[:-1], x).to(x.dtype)[..., None]
-    last = x.shape[-1] - 1
-    require((y >= 0) & (y <= last), "targets must lie between the first bin and the last")
-    below = y.long().clamp(max=last - 1)
-    shares = torch.cat([below + 1 - y, y - below], -1)
-    log_s = x.log_softmax(-1).gather(-1, torch.cat([below, below + 1], -1)).masked_fill(shares == 0, 0)
-    return reduce(-(shares * log_s).sum(-1), reduction, weight)
+    y = constant(targets, "targets", x.shape[:-1], x).to(x.dtype)
+    require(y.clamp(0, x.shape[-1] - 1) == y, "targets must lie between the first bin and the last")
+    if not has_kernel(x):
+        return reduce(_plain_distribution(x, y), reduction, weight)
+    fast = partial(kernels.load("softmax", "numba").between_bins, formulas.focal)
+    return reduce(rowwise_loss(_plain_distribution, fast, x, y), reduction, weight)
 
 
 def class_frequencies(labels: Tensor, num_classes: int) -> Tensor:
@@ -117,29 +109,37 @@ def _checked(labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The labels with 0 in place of each that is ignored, and which are not."""
     kept = labels != IGNORE
     classes = labels * kept
-    require(classes.clamp(0, count - 1) == classes, "labels must be 0..num_classes-1, or -100 (ignored)")
+    require(classes.clamp(0, count - 1) == classes, LABELS_OUT_OF_RANGE)
     return classes, kept
 
 
-def _log_chances(x: Tensor, labels: Tensor) -> Tensor:
-    """ln s, or 0 where ignored. Those rows are blanked first, as they may be wholly masked with -inf."""
-    ignored = labels[..., None] == IGNORE
-    log_s = x.masked_fill(ignored, 0).log_softmax(-1).gather(-1, labels[..., None].clamp(min=0))
-    return log_s.masked_fill(ignored, 0)[..., 0]
+def _focal(
+    x: Tensor, labels: Tensor, factors: Tensor | None, gamma: float, reduction: str, weight: Tensor | None
+) -> Tensor:
+    labels = class_labels(labels, x)
+    if has_kernel(x):
+        fast = partial(kernels.load("softmax", "numba").focal, formulas.focal, gamma)
+        loss = rowwise_loss(partial(_plain_focal, gamma=gamma), fast, x, labels, factors)
+    else:
+        loss = _plain_focal(x, labels, factors, gamma)
+    return reduce(loss, reduction, weight, None if reduction in ("none", "sum") else labels != IGNORE)
 
 
-class _LogChances(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, labels: Tensor) -> Tensor:
-        ctx.save_for_backward(x, labels)
-        return kernels.load("softmax", "numba").forward(x, labels)
+def _plain_focal(x: Tensor, labels: Tensor, factors: Tensor | None, gamma: float) -> Tensor:
+    classes, kept = _checked(labels, x.shape[-1])
+    # Ignored rows are blanked first, as they may be wholly masked with -inf.
+    log_s = x.where(kept[..., None], 0).log_softmax(-1).gather(-1, classes[..., None])[..., 0].where(kept, 0)
+    loss = 0 - log_s  # and not -0
+    if gamma:
+        loss = loss * nonzero(-log_s.expm1()) ** gamma
+    return loss if factors is None else loss * factors.take(classes)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, labels = ctx.saved_tensors
-        if torch.is_grad_enabled():  # double backward
-            return torch.autograd.grad(_log_chances(x, labels), x, grad, create_graph=True)[0], None
-        return kernels.load("softmax", "numba").backward(grad, x, labels), None
+
+def _plain_distribution(x: Tensor, y: Tensor) -> Tensor:
+    below = y.long().clamp(max=x.shape[-1] - 2)
+    shares = torch.stack([below + 1 - y, y - below], -1)
+    log_s = x.log_softmax(-1).gather(-1, torch.stack([below, below + 1], -1)).masked_fill(shares == 0, 0)
+    return -(shares * log_s).sum(-1)
 
 
 def _per_class(values: PerClass, name: str, x: Tensor) -> Tensor:

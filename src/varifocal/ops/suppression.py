@@ -38,7 +38,7 @@ def batched_nms(
     corners = _corners(boxes)
     order = kernel.by_falling_score(_per_box(scores, "scores", boxes))
     threshold, limit = _threshold(iou_threshold, corners), _limit(max_detections, boxes)
-    kept = kernel.greedy(corners, order, *_groups(idxs, boxes), threshold, limit)
+    kept = kernel.greedy(corners, order, *_groups(idxs, boxes), threshold, limit, _NONE)
     return torch.from_numpy(kept).to(boxes.device)
 
 
@@ -99,20 +99,15 @@ def iou_guided_nms(
     """
     kernel = kernels.load("nms", "numba")
     corners, old_scores = _corners(boxes), _per_box(scores, "scores", boxes)
-    placement, threshold = _per_box(ious, "ious", boxes), _threshold(iou_threshold, corners)
-    new_scores, emitted = old_scores.copy(), np.zeros(len(boxes), bool)
-    for members in _members(idxs, boxes):
-        own, order = corners[members], kernel.by_falling_score(placement[members])
-        winners = kernel.greedy(own, order, _NO_GROUPS, np.array([len(own)]), threshold, len(own))
-        raised = old_scores[members[winners]]
-        kernel.best_absorbed(own, old_scores[members], winners, threshold, raised)
-        new_scores[members[winners]], emitted[members[winners]] = raised, True
-    kept = np.flatnonzero(emitted)
+    order, threshold = kernel.by_falling_score(_per_box(ious, "ious", boxes)), _threshold(iou_threshold, corners)
+    winners, new_scores = np.arange(len(corners)), old_scores.copy()
+    kept = np.sort(kernel.greedy(corners, order, *_groups(idxs, boxes), threshold, len(corners), winners))
+    np.fmax.at(new_scores, winners, old_scores)
     kept = kept[kernel.by_falling_score(new_scores[kept])[: _limit(max_detections, boxes)]]
     return torch.from_numpy(kept).to(boxes.device), torch.from_numpy(new_scores[kept]).to(scores)
 
 
-_NO_GROUPS = np.empty(0, np.int64)
+_NONE = np.empty(0, np.int64)
 
 
 def _floats(tensor: Tensor) -> np.ndarray:
@@ -159,7 +154,7 @@ def _limit(max_detections: int | None, boxes: Tensor) -> int:
 def _groups(idxs: Tensor | None, boxes: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Each box's class, renumbered from 0 if need be, and the size of each class."""
     if idxs is None:
-        return _NO_GROUPS, np.array([boxes.shape[0]])
+        return _NONE, np.array([boxes.shape[0]])
     _check_per_box(idxs, "idxs", boxes)
     groups = _floats(idxs) if idxs.is_floating_point() else np.ascontiguousarray(idxs.long().numpy(force=True))
     # Viewed as unsigned, negative ids are large too.
