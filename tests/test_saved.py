@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT
 
 import varifocal
-from varifocal.inference.model_file import FORMAT_VERSION
+from varifocal.inference.header import FORMAT_VERSION
 from varifocal.models.network import Network
 from varifocal.training import run_folder
 from varifocal.training.learner import Learner

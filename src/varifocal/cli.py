@@ -1,5 +1,7 @@
 """The `varifocal` command: options in, text out."""
 
+import atexit
+import gc
 import inspect
 import json
 import os
@@ -236,6 +238,10 @@ def _print_check(result: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    # Importing torch and timm makes a million lasting objects. Searching them for cycles, then and at exit, would
+    # add half as much again to the time that it takes.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; we have a limit of our own
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -2,16 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from varifocal.evaluation.evaluate import run_evaluation
-
-if TYPE_CHECKING:
-    from varifocal.inference.loading import Model
+from varifocal.inference.loading import Model
 
 
 def evaluate(
-    model: "Model",
+    model: Model,
     data: str | os.PathLike[str],
     *,
     split: str | None = None,

@@ -25,7 +25,7 @@ PREPROCESSING = Preprocessing(96, (128,) * 3, (64,) * 3)
 PIXELS = np.full((2, 64, 96, 3), 40, np.uint8)
 for (x1, y1, x2, y2), label, image in zip(TRUTH.boxes.int().tolist(), TRUTH.labels, TRUTH.images):
     PIXELS[image, y1:y2, x1:x2, label] = 250
-IMAGES = stacked([normalised(pixels, PREPROCESSING) for pixels in PIXELS])
+IMAGES = torch.from_numpy(stacked([normalised(pixels, PREPROCESSING) for pixels in PIXELS]))
 
 
 def create(model="vfnet-lite", backbone="test_resnet", **options):

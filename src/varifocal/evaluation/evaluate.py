@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from varifocal.data.tree import key, listed, split_named, stem
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.calibration import at_thresholds
 from varifocal.evaluation.scored import Scored, detection_limit
+from varifocal.inference.detector import Detector
+from varifocal.inference.loading import Model, load
 from varifocal.records import ORDINARY, DataError, Dataset, Detections, Id, Split
-
-if TYPE_CHECKING:
-    from varifocal.inference.detector import Detector
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,10 @@ class Evaluation:
     classes: list[str]  # the data's, then those that only the model has
     found: Scored
     figures: dict[str, Any]
-    detector: "Detector | None"
+    detector: Detector | None
 
 
-def run_evaluation(
-    model: "Detector | str | os.PathLike[str]", data: str | os.PathLike[str], split: str | None, device: str | None
-) -> Evaluation:
+def run_evaluation(model: Model, data: str | os.PathLike[str], split: str | None, device: str | None) -> Evaluation:
     wanted = split and (split_named(split, alone=True) or split)
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".json":
         dataset = load_dataset(data, with_test=wanted == "test", for_results=True)
@@ -42,8 +39,6 @@ def run_evaluation(
         found = _from_results(Path(model), part)
         figures = coco_figures(run_coco(part, len(dataset.classes), found), dataset.classes)
         return Evaluation(part, dataset.classes, found, figures | {"split": name, "images": len(part)}, None)
-
-    from varifocal.inference.loading import load  # a results file is scored without torch
 
     detector, dataset = load(model, device=device), load_dataset(data, with_test=wanted == "test")
     if not all(map(has_pictures, dataset.splits.values())):
@@ -60,7 +55,7 @@ def run_evaluation(
     return score_detector(detector, dataset.classes, part, name)
 
 
-def score_detector(detector: "Detector", classes: list[str], split: Split, name: str) -> Evaluation:
+def score_detector(detector: Detector, classes: list[str], split: Split, name: str) -> Evaluation:
     by_image = {}
     with progress_bar() as bar:
         task = bar.add_task("Evaluating", total=len(split), note="")
@@ -75,7 +70,7 @@ def score_detector(detector: "Detector", classes: list[str], split: Split, name:
     return Evaluation(split, classes, found, figures | {"split": name, "images": len(split)}, detector)
 
 
-def with_limit(detector: "Detector", limit: int) -> "Detector":
+def with_limit(detector: Detector, limit: int) -> Detector:
     settings = detector.card.suppression
     raised = replace(settings, max_detections=limit, per_level=max(settings.per_level, 10 * limit))
     return (
@@ -85,7 +80,7 @@ def with_limit(detector: "Detector", limit: int) -> "Detector":
     )
 
 
-def detect(detector: "Detector", split: Split) -> Iterator[tuple[int, Detections]]:
+def detect(detector: Detector, split: Split) -> Iterator[tuple[int, Detections]]:
     """Every detection, with no threshold. An unreadable image is named and left out."""
     order = np.argsort(split.sizes[:, 0] / split.sizes[:, 1], kind="stable").tolist()  # like shapes share a batch
     stream = with_limit(detector, detection_limit(split)).stream((split.paths[image] for image in order), threshold=0)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, overload
+from typing import TYPE_CHECKING, Protocol, overload
 
 import numpy as np
 from numpy import ndarray
@@ -12,11 +12,13 @@ from varifocal.data.images import Picture
 from varifocal.inference import tiling
 from varifocal.inference.card import Card
 from varifocal.inference.preprocessing import Prepared, Source, padded_shape, prepare, to_picture
-from varifocal.inference.torch_runner import Found, TorchRunner
-from varifocal.models.network import Network
 from varifocal.prefetch import prefetched
 from varifocal.records import DataError, Detections
 
+if TYPE_CHECKING:
+    from varifocal.models.network import Network
+
+Found = tuple[ndarray, ndarray, ndarray]  # boxes in the resized image, scores and labels
 DECODERS = min(8, max(1, (os.cpu_count() or 1) // 2))
 MAX_BATCH = 16
 
@@ -37,8 +39,8 @@ class Detector:
         return self.card.classes
 
     @property
-    def network(self) -> Network:
-        if not isinstance(self.runner, TorchRunner):
+    def network(self) -> "Network":
+        if not hasattr(self.runner, "network"):
             raise ValueError("this needs the model.safetensors; an ONNX file can only predict and be evaluated")
         return self.runner.network
 

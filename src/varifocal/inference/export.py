@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from varifocal import files
-from varifocal.inference import model_file
+from varifocal.inference import header
 from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card
-from varifocal.inference.detector import Detector
+from varifocal.inference.detector import Detector, Found
 from varifocal.inference.folding import folded
 from varifocal.inference.loading import Model, load
 from varifocal.inference.onnx_runner import OnnxRunner, optional
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, Prepared, resized
-from varifocal.inference.torch_runner import Found
 from varifocal.models.network import Network
 
 OPSET = 20
@@ -203,8 +202,7 @@ def _assemble(traced: Any, card: Card) -> bytes:
     joints = [(name, name) for name in ("padded", "limits")]
     whole = onnx.compose.merge_models(before, traced, joints, prefix2="network/")
     whole = onnx.compose.merge_models(whole, after, [(f"network/{name}", name) for name in _BETWEEN])
-    header = model_file.encode_header("export", {"card": card})
-    onnx.helper.set_model_props(whole, {model_file.HEADER_KEY: header})
+    onnx.helper.set_model_props(whole, {header.KEY: header.encode("export", {"card": card})})
     return whole.SerializeToString()
 
 

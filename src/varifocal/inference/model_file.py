@@ -12,14 +12,13 @@ from torch import Tensor
 
 from varifocal import files
 from varifocal.devices import choose_device
+from varifocal.inference import header
 from varifocal.inference.card import Card
 from varifocal.inference.detector import Detector
 from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.network import Architecture, Network
 from varifocal.records import DataError
 
-FORMAT_VERSION = 1
-HEADER_KEY = "varifocal"
 T = TypeVar("T")
 
 
@@ -28,44 +27,17 @@ class _Model(msgspec.Struct):
     card: Card
 
 
-class _Envelope(msgspec.Struct):
-    format_version: int
-    kind: str
-
-
-def encode_header(kind: str, contents: dict[str, Any]) -> str:
-    return msgspec.json.encode({"format_version": FORMAT_VERSION, "kind": kind} | contents).decode()
-
-
-def decode_header(path: Path, text: str | None, kind: str, schema: type[T]) -> T:
-    if text is None:
-        hint = "; `varifocal import` reads MMDetection's and torchvision's weights" if kind == "model" else ""
-        raise DataError(f"{path}: not a varifocal {kind}{hint}")
-    try:
-        envelope = msgspec.json.decode(text, type=_Envelope)
-        if envelope.format_version > FORMAT_VERSION:
-            raise DataError(
-                f"{path}: it has format version {envelope.format_version}, newer than the {FORMAT_VERSION} "
-                "that this release reads; upgrade varifocal"
-            )
-        if envelope.kind != kind:
-            raise DataError(f"{path}: this is a {envelope.kind}, not a {kind}")
-        return msgspec.json.decode(text, type=schema)
-    except msgspec.DecodeError as error:
-        raise DataError(f"{path}: its settings are damaged: {error}") from error
-
-
 def write_tensors(path: Path, tensors: dict[str, Tensor], kind: str, contents: dict[str, Any]) -> None:
     packed = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
-    files.write(path, safetensors.torch.save(packed, {HEADER_KEY: encode_header(kind, contents)}))
+    files.write(path, safetensors.torch.save(packed, {header.KEY: header.encode(kind, contents)}))
 
 
 def read_tensors(path: Path, kind: str, schema: type[T]) -> tuple[dict[str, Tensor], T]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            contents = decode_header(path, (file.metadata() or {}).get(HEADER_KEY), kind, schema)
+            contents = header.decode(path, (file.metadata() or {}).get(header.KEY), kind, schema)
             return {name: file.get_tensor(name) for name in file.keys()}, contents  # noqa: SIM118
     except safetensors.SafetensorError as error:
         hint = "; `varifocal import` reads PyTorch checkpoints" if path.suffix in (".pt", ".pth") else ""

@@ -8,11 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from varifocal.inference import model_file
+from varifocal.inference import header
 from varifocal.inference.card import Card
-from varifocal.inference.detector import Detector
+from varifocal.inference.detector import Detector, Found
 from varifocal.inference.preprocessing import Prepared
-from varifocal.inference.torch_runner import Found
 from varifocal.records import DataError
 
 
@@ -51,5 +50,5 @@ def read(path: Path) -> Detector:
         runner = OnnxRunner(path.read_bytes())  # from bytes, so that it cannot pull in other files
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise DataError(f"{path}: truncated, damaged or not an ONNX file ({str(error)[:120]})") from error
-    header = runner.session.get_modelmeta().custom_metadata_map.get(model_file.HEADER_KEY)
-    return Detector(runner, model_file.decode_header(path, header, "export", _Exported).card)
+    text = runner.session.get_modelmeta().custom_metadata_map.get(header.KEY)
+    return Detector(runner, header.decode(path, text, "export", _Exported).card)

@@ -127,6 +127,8 @@ def _predict_video(detector: Detector, path: str, name: str, writer: "_Writer", 
                 image = drawn(picture, found).image
                 target = str(writer.folder("images") / f"{name}.mp4")
                 film = film or cv2.VideoWriter(target, cv2.VideoWriter.fourcc(*"mp4v"), video.rate, image.size)
+                if not film.isOpened():  # OpenCV raises nothing
+                    raise OSError(f"{target}: cannot write the video; --no-draw goes without it")
                 film.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
     finally:
         if film:

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 import cv2
 import numpy as np
-import torch
 from numpy import ndarray
 from PIL import Image
 
@@ -14,8 +13,11 @@ from varifocal.data import images
 from varifocal.data.images import Picture
 from varifocal.inference.card import Preprocessing
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 SIZE_MULTIPLE = 32
-Source = str | os.PathLike[str] | Image.Image | ndarray | torch.Tensor | Picture
+Source = Union[str, os.PathLike[str], Image.Image, ndarray, "Tensor", Picture]
 
 
 class Prepared(NamedTuple):
@@ -36,7 +38,7 @@ def to_picture(source: Any, settings: Preprocessing, *, whole: bool = False) -> 
         return images.read_image(source, settings.levels, long_side=2 * settings.long_side if reduced else None)
     if isinstance(source, Image.Image):
         return images.from_pillow(source, settings.levels)
-    if isinstance(source, torch.Tensor):
+    if hasattr(source, "is_floating_point"):  # a tensor; an exported model runs without importing torch
         source = source.float() if source.is_floating_point() else source
         channels_first = source.ndim == 3 and source.shape[0] in (1, 3, 4)
         source = (source.permute(1, 2, 0) if channels_first else source).numpy(force=True)
@@ -67,20 +69,17 @@ def padded_shape(values: ndarray) -> tuple[int, int]:
     return height, width
 
 
-def stacked(images: Sequence[ndarray]) -> torch.Tensor:
+def stacked(images: Sequence[ndarray]) -> ndarray:
     """Normalised [H, W, 3] images as one channels-last batch, padded to the largest."""
     batch = np.zeros((len(images), *np.max([padded_shape(image) for image in images], 0), 3), np.float32)
     for target, image in zip(batch, images):
         target[: image.shape[0], : image.shape[1]] = image
-    return torch.from_numpy(batch).permute(0, 3, 1, 2)
+    return batch.transpose(0, 3, 1, 2)
 
 
 def prepare(source: Source, settings: Preprocessing) -> Prepared:
     pixels, original = to_picture(source, settings)
-    width, height = settings.resized(original)
-    if settings.resize == "torchvision":
-        whole = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
-        pixels = torch.nn.functional.interpolate(whole, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
-    else:
-        pixels = (resized if settings.resize == "halving" else cv2.resize)(pixels, (width, height))
-    return Prepared(pixels, original)
+    if settings.resize == "torchvision":  # it resizes without rounding the values
+        pixels = pixels.astype(np.float32)
+    resize = resized if settings.resize == "halving" else cv2.resize
+    return Prepared(resize(pixels, settings.resized(original)), original)

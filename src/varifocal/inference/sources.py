@@ -50,7 +50,10 @@ def _files_at(path: str) -> list[str]:
 class Video:
     def __init__(self, path: str) -> None:
         self.path, self.capture = path, cv2.VideoCapture(os.path.abspath(path))
-        self.rate = self.capture.get(cv2.CAP_PROP_FPS) or 25
+        self.capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 leaves a phone's film on its side
+        rate = self.capture.get(cv2.CAP_PROP_FPS)
+        # MPEG-4 holds a rate as a fraction of 16-bit numbers, and some containers give their clock's 90,000.
+        self.rate = round(rate, 2 if rate < 655 else 0) if 0.01 <= rate < 65_536 else 25
 
     def frames(self) -> Iterator[Picture]:
         try:

@@ -11,12 +11,11 @@ from numpy import ndarray
 
 from varifocal import kernels, ops
 from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card, Suppression
+from varifocal.inference.detector import Found
 from varifocal.inference.folding import folded
 from varifocal.inference.preprocessing import Prepared, normalised, stacked
 from varifocal.models.heads.dense import Candidates
 from varifocal.models.network import Network
-
-Found = tuple[ndarray, ndarray, ndarray]  # boxes in the resized image, scores and labels
 
 
 class TorchRunner:
@@ -31,7 +30,8 @@ class TorchRunner:
             return folded(self.network)
 
     def raw(self, batch: Sequence[Prepared], card: Card) -> Any:
-        return self.fast(stacked([normalised(image.pixels, card.preprocessing) for image in batch]).to(self.device))
+        images = stacked([normalised(image.pixels, card.preprocessing) for image in batch])
+        return self.fast(torch.from_numpy(images).to(self.device))
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:

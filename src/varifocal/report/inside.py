@@ -59,11 +59,12 @@ class Inside:
 
 
 @torch.no_grad()
-def look_inside(evaluation: Evaluation) -> Inside | None:
-    if evaluation.detector is None or not isinstance(runner := evaluation.detector.runner, TorchRunner):
-        return None
+def look_inside(evaluation: Evaluation) -> Inside:
+    detector = evaluation.detector
+    assert detector and isinstance(detector.runner, TorchRunner)
+    runner = detector.runner
     split, classes, head = evaluation.split, evaluation.classes, runner.fast.head
-    card = with_limit(evaluation.detector, detection_limit(split)).card
+    card = with_limit(detector, detection_limit(split)).card
     known = {name: label for label, name in enumerate(card.classes)}
     to_model, to_data = (
         np.array([known.get(name, -1) for name in classes]),

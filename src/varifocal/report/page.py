@@ -52,8 +52,8 @@ def write_report(
     )
     lost_ap = coco.tide_errors()["delta_ap"]
     inside = None
-    if detector:
-        from varifocal.report.inside import look_inside  # a results file needs no torch
+    if detector and hasattr(detector.runner, "network"):
+        from varifocal.report.inside import look_inside  # results files and exported models need no torch
 
         inside = look_inside(evaluation)
     page = {

@@ -63,7 +63,7 @@ class Batches:
             extents=torch.tensor([padded_shape(example.values)[::-1] for example in examples]).float(),
             crowds=[torch.from_numpy(example.boxes[example.crowd]) for example in examples],
         )
-        return Batch(stacked([example.values for example in examples]), truth, list(paths))
+        return Batch(torch.from_numpy(stacked([example.values for example in examples])), truth, list(paths))
 
     def _example(self, pick: Pick, canvas: tuple[int, int] | None) -> tuple[str, Example]:
         image, pixels = self._next_readable(pick.image)

@@ -90,9 +90,9 @@ def refuse_changes(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
 def claimed(folder: Path, resume: bool) -> Iterator[None]:
     """Hold the folder. The lock is the operating system's, so it ends with the process."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock = filelock.FileLock(folder / ".lock")
     try:
-        lock.acquire()
+        lock.acquire(blocking=False)
     except filelock.Timeout:
         raise FileExistsError(f"{folder} is in use by another run") from None
     try:

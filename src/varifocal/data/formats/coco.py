@@ -26,6 +26,7 @@ SUFFIXES = (".json",)
 class _Image(msgspec.Struct, gc=False):
     id: Id
     file_name: str = ""
+    coco_url: str | None = None  # all that LVIS has
     width: float | None = None
     height: float | None = None
 
@@ -100,7 +101,7 @@ def _read_file(tree: Tree, path: str, split: str | None) -> Labels:
     document = _decode(path, Path(path).read_bytes(), _File)
     labels, annotations = Labels(split), document.annotations
     for image in document.images:
-        name = image.file_name or str(image.id)
+        name = image.file_name or "/".join((image.coco_url or "").split("/")[-2:]) or str(image.id)
         labels.add_image(tree.find_image(name, path, split), name, path, (image.width or 0, image.height or 0))
     labels.ids = [image.id for image in document.images]
 

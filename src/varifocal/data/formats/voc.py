@@ -3,10 +3,7 @@
 import os
 import re
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostring
-
-from defusedxml import DefusedXmlException
-from defusedxml.ElementTree import fromstring
+from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, indent, tostring
 
 from varifocal.data.images import SUFFIXES as IMAGE_SUFFIXES
 from varifocal.data.labels import Labels
@@ -76,10 +73,12 @@ def _members(image_set: str, files: list[str]) -> list[tuple[str, str | None]]:
 
 
 def _read_file(tree: Tree, path: str, labels: Labels) -> None:
+    with open(path, "rb", buffering=0) as file:
+        contents = file.read().lstrip()
+    if b"<!ENTITY" in contents.replace(b"\0", b""):  # the zeros are UTF-16's
+        raise DataError(f"{path}: it declares XML entities, which are not expanded")
     try:
-        root = fromstring(Path(path).read_bytes().lstrip())
-    except DefusedXmlException as error:
-        raise DataError(f"{path}: it declares XML entities, which are not expanded") from error
+        root = fromstring(contents)
     except (ParseError, ValueError, LookupError) as error:
         raise DataError(f"{path}: not well-formed XML: {error}") from error
     if root.tag != "annotation":
