@@ -1,10 +1,12 @@
+import sys
+
 import pytest
 import torch
 from helpers import SHARED
 from hypothesis import HealthCheck, settings
 
 import varifocal
-from varifocal import kernels
+from varifocal import cli, kernels
 from varifocal.demo import generate
 
 settings.register_profile(
@@ -51,3 +53,16 @@ def trained(tmp_path_factory):
     generate(folder / "data", {"train": 200, "val": 40, "test": 24}, seed=1)
     varifocal.train(folder / "data", out=folder, steps=250, size=192, pretrained=False, backbone="test_resnet")
     return folder
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The exit status or message, and standard output."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["varifocal", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, capsys.readouterr().out
+
+    return run

@@ -1,28 +1,13 @@
 import inspect
 import json
-import sys
 from dataclasses import fields
 
-import pytest
 from helpers import python, write
 
 from varifocal import cli
 from varifocal.models.catalog import MODELS
 from varifocal.models.heads.objective import CLASS_LOSSES
 from varifocal.training.settings import Settings
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """The exit status or message, and standard output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["varifocal", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_the_demo_runs_offline(tmp_path):

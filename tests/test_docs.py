@@ -1,12 +1,15 @@
 import doctest
 import re
 import runpy
+import shlex
 import shutil
 from importlib import import_module
 
+import cv2
 import pytest
 import torch
-from helpers import ROOT
+import torchvision
+from helpers import ROOT, write
 
 import varifocal.losses
 
@@ -22,7 +25,7 @@ def test_docstring_examples(name):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/detectors.md"])
 def test_examples_in_the_manual(page):
-    text = (ROOT / page).read_text()
+    text = (ROOT / page).read_text("utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), names := {})
     assert "torch" in names
 
@@ -31,8 +34,37 @@ def test_the_prediction_example(trained, tmp_path, monkeypatch):
     shutil.copy(trained / "data/images/val/0001.jpg", tmp_path / "photo.jpg")
     shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("data"))
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/prediction.md").read_text(), re.S)[1], names := {})
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/prediction.md").read_text("utf-8"), re.S)[1], names := {})
     assert names["found"].names
+
+
+def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
+    """As written, but cut short, and with random weights for published ones."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(shapes, "my-dataset")
+    photo = shapes / "images/val/0001.jpg"
+    for name in "photo.jpg", "photos/a.jpg", "more/b/c.png":
+        write(tmp_path / name, photo.read_bytes())
+    film = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 5, (192, 128))
+    film.write(cv2.imread(str(photo)))
+    film.release()
+    weights = torchvision.models.detection.fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
+    monkeypatch.setattr(torchvision.models._api, "load_state_dict_from_url", lambda *_, **__: weights)
+    torch.save(weights, "vfnet_r50_fpn_1x_coco.pth")
+
+    pages = ["README.md", *(f"docs/{name}.md" for name in ("data", "prediction", "training", "detectors"))]
+    lines = re.findall(r"^varifocal (.*)", "".join((ROOT / page).read_text("utf-8") for page in pages), re.M)
+    commands = list(dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines))
+    assert {command[0] for command in commands} == {
+        *["check", "convert", "train", "evaluate", "predict", "export", "compare", "import"]
+    }
+    for command in commands:
+        quick = "--steps 1 --size 64 --batch-size 2 --no-report" if command[0] in ("train", "compare") else ""
+        if "--init" in command:
+            shutil.rmtree("run")
+        elif quick:
+            quick += " --no-pretrained --backbone test_resnet" + " --seeds 1" * (command[0] == "compare")
+        assert run(*command, *quick.split())[0] == 0, command
 
 
 def test_the_torchvision_example_learns(capsys):
@@ -43,13 +75,13 @@ def test_the_torchvision_example_learns(capsys):
 
 def test_links_lead_somewhere():
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             path = page.parent / (target or page.name)
             assert path.exists(), (page, target)
-            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
 
 
 def test_the_manual_names_every_loss_and_operator():
-    text = (ROOT / "docs/losses.md").read_text()
+    text = (ROOT / "docs/losses.md").read_text("utf-8")
     assert [name for name in varifocal.losses.__all__ + varifocal.ops.__all__ if f"`{name}" not in text] == []

@@ -26,6 +26,8 @@ def page(trained, tmp_path_factory):
     write(data / "classes.txt", "\n".join(NAMES))
     for path in data.glob("*/val/*"):
         path.rename(path.with_name(f"$a&amp;{path.name}"))
+    for path in sorted(data.glob("labels/val/*"))[::2]:  # so that every class has suspects
+        path.write_text("")
     detector = varifocal.load(trained)
     varifocal.evaluate(replace(detector, card=replace(detector.card, classes=NAMES)), data, report=data / "report.html")
     return data / "report.html"
@@ -36,7 +38,7 @@ def test_names_stay_text(page):
     assert "<script" not in text and all(name in html.unescape(text) for name in [*NAMES, "$a&amp;00"])
     with page.with_name("report-suspects.csv").open(encoding="utf-8-sig") as file:
         cells = [cell for row in csv.reader(file) for cell in row]
-    assert NAMES[0] in cells and not any(cell.startswith("=") for cell in cells)
+    assert {NAMES[0], f"'{NAMES[2]}"} < set(cells) and not any(cell.startswith("=") for cell in cells)
 
 
 def test_opens_in_chromium_without_errors_or_requests(page, trained, tmp_path):
@@ -66,7 +68,7 @@ def test_a_results_file_needs_no_model_or_pictures(tmp_path, classes, results):
     truth = {"images": [{"id": i, "file_name": f"{i}.jpg"} for i in range(9)], "annotations": boxes}
     files = write(tmp_path / "r.json", json.dumps(boxes[:results])), write(tmp_path / "t.json", json.dumps(truth))
     varifocal.evaluate(*files, report=tmp_path / "report.html")
-    text = (tmp_path / "report.html").read_text()
+    text = (tmp_path / "report.html").read_text("utf-8")
     assert "Confusion matrix" in text and "Inside the model" not in text and len(text) < 500_000
 
 

@@ -20,7 +20,7 @@ def area(boxes: Tensor) -> Tensor:
 
 
 def intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    width, height = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp_min(0).unbind(-1)
+    width, height = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).relu().unbind(-1)
     intersection = width * height
     return intersection, (area(a) + area(b) - intersection).clamp_min(EPS)
 

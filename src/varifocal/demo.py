@@ -73,7 +73,7 @@ def _scene(rng: np.random.Generator) -> tuple[Image.Image, ndarray, ndarray]:
         radii = radius * np.where((corners == 10) & (np.arange(corners) % 2 == 1), 0.45, 1)
         points = rng.uniform(radius, size - radius - 1) + np.stack([np.cos(angles), np.sin(angles)], 1) * radii[:, None]
         box = np.r_[points.min(0), points.max(0)][None]
-        if (intersections(box, boxes)[0] < 0.2 * np.minimum(areas(box), areas(boxes))).all():
+        if (intersections(box, boxes) < 0.2 * np.minimum(areas(box), areas(boxes))).all():
             pen.polygon(points.ravel().tolist(), colour(rng.uniform(0.75, 1)))
             labels.append(label)
             boxes = np.vstack([boxes, box])

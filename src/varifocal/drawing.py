@@ -2,11 +2,12 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy import ndarray
 from PIL import Image, ImageDraw, ImageFont
@@ -16,6 +17,7 @@ from varifocal.data.images import Picture
 Colour = tuple[int, int, int]
 
 
+@cache
 def colour_of(label: int) -> Colour:
     """Light enough for black text, and far in hue from the labels next to it."""
     red, green, blue = colorsys.hsv_to_rgb((0.13 + label * 0.381966) % 1, 0.62, 1.0)
@@ -29,11 +31,12 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 
-@cache
-def _glyph(character: str, size: int) -> Image.Image:
+@lru_cache(4096)
+def _word(text: str, size: int) -> Image.Image:
+    """Pasting kept words is ten times as fast as setting each caption."""
     font = _font(size)
-    mask = Image.new("L", (round(font.getlength(character)), sum(font.getmetrics())))
-    ImageDraw.Draw(mask).text((0, 0), character, 255, font)
+    mask = Image.new("L", (round(font.getlength(text + " ")), sum(font.getmetrics())))
+    ImageDraw.Draw(mask).text((0, 0), text, 255, font)
     return mask
 
 
@@ -43,7 +46,8 @@ class Sketch:
     def __init__(self, picture: Picture, sides: tuple[int, int]) -> None:
         self.scale = float(np.clip(max(picture.size), *sides)) / max(picture.size)
         width, height = (max(1, round(side * self.scale)) for side in picture.size)
-        self.image = Image.fromarray(picture.pixels).resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)
+        method = cv2.INTER_AREA if 2 * width < picture.pixels.shape[1] else cv2.INTER_LINEAR
+        self.image = Image.fromarray(cv2.resize(picture.pixels, (width, height), interpolation=method))
         self.pen = ImageDraw.Draw(self.image)
 
     def boxes(
@@ -56,14 +60,13 @@ class Sketch:
         for box, colour in reversed(list(zip(scaled, colours))):
             self.pen.rectangle(box, outline=colour, width=1 if thin else max(2, size // 8))
         for (left, top, _, _), colour, caption in reversed(list(zip(scaled, colours, captions))):
-            glyphs = [_glyph(character, size) for character in " ".join(caption.split())[:60]]
-            if glyphs:
-                width, height = sum(glyph.width for glyph in glyphs) + 4, glyphs[0].height
+            if words := [_word(word, size) for word in caption[:60].split()]:
+                width, height = sum(word.width for word in words), words[0].height
                 x, y = max(0, min(left, self.image.width - width)), max(0, top - height)
                 self.pen.rectangle((x, y, x + width, y + height), fill=colour)
-                for glyph in glyphs:  # pasting kept letters is ten times as fast as setting each caption
-                    self.image.paste(0, (x + 2, y), glyph)
-                    x += glyph.width
+                for word in words:
+                    self.image.paste(0, (x + 2, y), word)
+                    x += word.width
 
     def dots(self, points: ndarray, colour: Colour) -> None:
         for x, y in (points * self.scale).tolist():

@@ -1,19 +1,61 @@
-"""Overlaps between every pair from two NumPy arrays of boxes."""
+"""Overlaps between two NumPy arrays of boxes."""
+
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+PAIRS_AT_ONCE = 100_000
+
+
+class Touching(NamedTuple):
+    """Pairs of boxes that overlap, by rising `first`."""
+
+    first: ndarray
+    second: ndarray
+    intersections: ndarray
+    ious: ndarray
+
 
 def areas(boxes: ndarray) -> ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
 def intersections(a: ndarray, b: ndarray) -> ndarray:
-    width = np.minimum(a[:, 2, None], b[:, 2]) - np.maximum(a[:, 0, None], b[:, 0])
-    height = np.minimum(a[:, 3, None], b[:, 3]) - np.maximum(a[:, 1, None], b[:, 1])
-    return width.clip(0) * height.clip(0)
+    """Of matching boxes, with broadcasting."""
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def _over_union(shared: ndarray, a: ndarray, b: ndarray) -> ndarray:
+    return shared / np.maximum(areas(a) + areas(b) - shared, 1e-12)
 
 
 def ious(a: ndarray, b: ndarray) -> ndarray:
-    shared = intersections(a, b)
-    return shared / np.maximum(areas(a)[:, None] + areas(b) - shared, 1e-12)
+    """[len(a), len(b)]"""
+    return _over_union(intersections(a[:, None], b), a[:, None], b)
+
+
+def touching(a: ndarray, a_images: ndarray, b: ndarray, b_images: ndarray) -> Touching:
+    """Within each image of a whole split. A sweep from left to right keeps crowded images from costing every pair."""
+
+    def keys(images: ndarray, x: ndarray) -> ndarray:  # complex numbers sort by their first part, then their second
+        return np.column_stack([images, x]).astype(np.float64, copy=False).view(np.complex128)[:, 0]
+
+    widest = np.zeros(1 + max(a_images.max(initial=0), b_images.max(initial=0)))
+    np.maximum.at(widest, b_images, b[:, 2] - b[:, 0])
+    order = np.argsort(lefts := keys(b_images, b[:, 0]), kind="stable")
+    low, high = (lefts[order].searchsorted(keys(a_images, x)) for x in (a[:, 0] - widest[a_images], a[:, 2]))
+    counts, by_left = np.maximum(high - low, 0), b[order]
+    cuts = counts.cumsum().searchsorted(np.arange(PAIRS_AT_ONCE, counts.sum(), PAIRS_AT_ONCE))
+    parts = []
+    for start, stop in pairwise([0, *cuts.tolist(), len(a)]):
+        own = counts[start:stop]
+        first = np.repeat(np.arange(start, stop), own)
+        second = np.arange(len(first)) + np.repeat(low[start:stop] - own.cumsum() + own, own)
+        shared = intersections(a.take(first, 0), by_left.take(second, 0))
+        first, second, shared = (column[shared > 0] for column in (first, second, shared))
+        parts.append((first, order[second], shared, _over_union(shared, a.take(first, 0), by_left.take(second, 0))))
+    return Touching(*map(np.concatenate, zip(*parts)))

@@ -61,6 +61,8 @@ ONE_PART = [
     {"a.jpg": None, "labels.json": coco(), "package.json": "{}", "results.json": "[]"},
     {"images/a.jpg": None, "labels.json": "\ufeff" + coco("C:\\old\\images\\a.jpg", ids=(0, 1))},
     {"caf\u00e9 1.JPG": None, "._a.jpg": "junk", "labels.json": coco("cafe\u0301 1.jpg", ids=("x", "y"))},
+    {"val2017/07.jpg": None, "lvis.json": coco(images=[{"id": 7, "coco_url": "http://example.org/val2017/07.jpg"}])},
+    {"a.jpg": None, "a.xml": "<!DOCTYPE annotation>" + voc()},
     {"a.jpg": None, "a.xml": voc("renamed.jpg", PART), "._a.xml": "junk", "__MACOSX/b.xml": "junk"},
     {"JPEGImages/a.png": None, "Annotations/a.xml": "\n" + voc(size="<size><width>0</width><height/></size>")},
     {"img/b.jpg": None, "xml/a.xml": voc("b.jpg").replace("90.5", " 90,5 ").encode("utf-16")},
@@ -129,6 +131,26 @@ def test_splits(tmp_path, files):
     assert contents(root, with_test=False) == {"train": [BOXES], "val": [BOXES]}
 
 
+@pytest.mark.parametrize("films", [2, 40])
+@pytest.mark.parametrize("layout", ["table", "mirrored", "beside", "listed"])
+def test_frames_of_one_name_keep_their_own_labels(tmp_path, films, layout):
+    names = [f"film{number}" for number in range(films)]
+    images = "{}/img/1.jpg" if layout in ("table", "beside") else "JPEGImages/{}/1.jpg"
+    files = each_split(names, {images: None})
+    if layout == "table":
+        rows = [f"data/{images.format(name)},{name},1,1,9,9" for name in names]
+        files["labels/all.csv"] = "\n".join([table().splitlines()[0], *rows])
+    else:
+        labels = "{}/xml/1.xml" if layout == "beside" else "Annotations/{}/1.xml"
+        files |= {labels.format(name): voc("1.jpg").replace("cat", name).replace("dog", name) for name in names}
+    if layout == "listed":
+        files["ImageSets/Main/train.txt"] = "\n".join(f"{name}/1" for name in names)
+    dataset = load_dataset(build(tmp_path, files))
+    split = dataset.splits["train"]
+    labelled = [dataset.classes[label] for label in split.labels[split.starts[:-1]]]
+    assert sorted(labelled) == sorted(names) and split.paths == [str(tmp_path / images.format(n)) for n in labelled]
+
+
 def test_a_file_of_everything_does_not_bring_the_test_images_into_training(tmp_path):
     both = table("a.jpg") + table("b.jpg").split("\n", 1)[1]
     build(tmp_path, {"a.jpg": None, "b.jpg": None, "all.csv": both, "test.csv": table("b.jpg")})
@@ -163,6 +185,8 @@ BOMB = '<!DOCTYPE annotation [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]>' + voc("&
         ({"a.txt": YOLO, "classes.txt": "cat"}, r"a.txt, line 2: there is no class 1"),
         ({"a.txt": YOLO, "data.yaml": "names: [cat"}, r"data.yaml: not valid YAML"),
         ({"a.xml": BOMB}, r"a.xml: it declares XML entities"),
+        ({"a.xml": BOMB.encode("utf-16")}, r"a.xml: it declares XML entities"),
+        ({"x/a.xml": voc(), "y/a.xml": voc(), "ImageSets/train.txt": "a"}, r"train.txt: a could be .*x.a.xml, "),
         ({"a.xml": voc()[:-5]}, r"a.xml: not well-formed XML.*line 1"),
         ({"a.xml": voc().replace("90.5", "wide")}, r"a.xml: <xmax> should be a number, not 'wide'"),
         ({"l.json": "\n" + coco()[:-9]}, r"l.json, line 2: .*truncated"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from helpers import ROOT, TINY
+from helpers import ROOT, TINY, python
 
 import varifocal
 from varifocal.inference import export
@@ -25,6 +25,16 @@ def test_is_one_standard_file_that_scores_as_pytorch_does(trained, exported):
     assert abs(ours["AP"] - theirs["AP"]) < 0.001 and ours["F1"] == pytest.approx(theirs["F1"])
 
 
+def test_runs_without_torch(trained, exported, tmp_path):
+    script = """
+import sys, varifocal
+model, data, out = sys.argv[1:]
+assert varifocal.predict(model, data + "/images/val", out=out).detections
+assert varifocal.evaluate(model, data, report=out + "/report.html")["AP"] and "torch" not in sys.modules
+"""
+    python("-c", script, exported, trained / "data", tmp_path)
+
+
 def test_takes_any_batch_and_size(exported):
     session = varifocal.load(exported).runner.session
     for shape in (1, 3, 1, 1), (3, 3, 33, 500), (2, 3, 700, 64):
@@ -37,7 +47,7 @@ def test_the_program_in_the_docs_agrees(trained, exported, monkeypatch):
     monkeypatch.chdir(exported.parent)
     program = next(
         p
-        for p in re.findall(r"```python\n(.*?)```", (ROOT / "docs/prediction.md").read_text(), re.S)
+        for p in re.findall(r"```python\n(.*?)```", (ROOT / "docs/prediction.md").read_text("utf-8"), re.S)
         if "onnxruntime" in p
     )
     printed = []

@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 
 import cv2
 import numpy as np
@@ -85,8 +86,9 @@ def test_coco_results_score_as_the_model_does(detector, trained, tmp_path):
     assert figures[0]["per_class"] == pytest.approx(figures[1]["per_class"], abs=1e-3)
 
 
-def test_video(detector, photo, tmp_path):
-    film = cv2.VideoWriter(str(tmp_path / "film.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 5, (192, 128))
+@pytest.mark.parametrize("rate", [5, 211.222])  # the second is too fine for MPEG-4
+def test_video(detector, photo, tmp_path, rate):
+    film = cv2.VideoWriter(str(tmp_path / "film.avi"), cv2.VideoWriter.fourcc(*"MJPG"), rate, (192, 128))
     for _ in range(30):
         film.write(cv2.imread(str(photo)))
     film.release()
@@ -96,6 +98,18 @@ def test_video(detector, photo, tmp_path):
     entries = json.loads((tmp_path / "out/detections.json").read_text())
     assert {entry["frame"] for entry in entries} == set(range(30)) and len(summary.skipped) == 1
     assert cv2.VideoCapture(str(tmp_path / "out/images/film.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 30
+
+
+def test_a_film_shot_upright_is_turned(detector, tmp_path):
+    film = cv2.VideoWriter(str(path := tmp_path / "phone.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 5, (640, 320))
+    film.write(np.zeros((320, 640, 3), np.uint8))
+    film.release()
+    level, turned = (
+        struct.pack(">5i", *matrix) for matrix in ((1 << 16, 0, 0, 0, 1 << 16), (0, 1 << 16, 0, -1 << 16, 0))
+    )
+    path.write_bytes(turned.join(path.read_bytes().rsplit(level, 1)))  # the last matrix is the track's
+    varifocal.predict(detector, path, out=tmp_path / "out")
+    assert cv2.VideoCapture(str(tmp_path / "out/images/phone.mp4")).read()[1].shape == (640, 320, 3)
 
 
 @given(st.integers(0, 1000), st.sampled_from([20, 70, 260]))

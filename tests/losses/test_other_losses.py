@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -72,6 +73,55 @@ def test_distribution_focal_is_cross_entropy_to_two_bins():
         losses.distribution_focal_loss(x, y + 0.5)
 
 
+@given(st.integers(1, 900), st.integers(2, 33), st.sampled_from([1, 30]))
+def test_distribution_kernel_matches_float64(rows, bins, spread):
+    x, y = (spread * torch.randn(rows, 2, bins)).requires_grad_(), ((bins - 1) * torch.rand(rows, 2)).round(decimals=1)
+    shares, weight = (1 - (y[..., None].double() - torch.arange(bins)).abs()).relu(), torch.rand(rows, 2)
+    expected = -weight * (shares * x.double().log_softmax(-1)).sum(-1)
+    found = losses.distribution_focal_loss(x, y, weight=weight)
+    assert_near(found, expected, 1e-5)
+    assert_near(*(torch.autograd.grad(value.sum(), x)[0] for value in (found, expected)), 1e-5)
+
+
+def test_distribution_focal_with_masked_bins():
+    x = torch.tensor([[-math.inf, 0, 0]]).expand(4, 3)
+    loss = losses.distribution_focal_loss(x, torch.tensor([1, 1.5, 0.75, 0.25]))
+    assert loss[:2].tolist() == pytest.approx([math.log(2)] * 2) and (loss[2:] > 1e38).all()
+
+
+BOX_LOSSES = [
+    losses.iou_loss,
+    partial(losses.iou_loss, log=False),
+    losses.giou_loss,
+    losses.diou_loss,
+    losses.ciou_loss,
+]
+
+
+@pytest.mark.parametrize("loss", BOX_LOSSES)
+@given(count=st.sampled_from([1, 37, 25_000]), whole=st.booleans(), reduction=st.sampled_from(["sum", "mean"]))
+def test_box_kernels_match_autograd_in_float64(loss, count, whole, reduction):
+    torch.manual_seed(count)
+    a, b = (random_boxes(count, 4, 1, 9) for _ in range(2))
+    a, b = (a.round(), b.round()) if whole else (a, b)  # whole numbers give ties, and boxes that just touch
+    x = a.T.contiguous().T.requires_grad_()
+    assert_near(loss(x[None], b[None])[0], loss(x.double(), b), 1e-5)
+    found, expected = (loss(each, b, reduction) for each in (x, x.double()))
+    (slope,) = torch.autograd.grad(expected, x, create_graph=True)
+    for twice in False, False, True:
+        (ours,) = torch.autograd.grad(found, x, retain_graph=True, create_graph=twice)
+        assert_near(ours, slope, 1e-5)
+    assert_near(*(torch.autograd.grad(each.square().sum(), x)[0] for each in (ours, slope)), 1e-3)
+
+
+@pytest.mark.parametrize("loss", BOX_LOSSES)
+def test_a_nan_in_any_side_shows_in_its_box_loss(loss):
+    sound = torch.tensor([[0.0, 0, 5, 5]]).repeat(5, 1)
+    broken = sound.clone().fill_diagonal_(math.nan)
+    for pair in (broken, sound), (sound, broken):
+        assert loss(*pair).isnan().tolist() == [True] * 4 + [False]
+
+
 def test_box_losses_are_torchvisions():
     a = random_boxes(200, 20, 20).double()
     b = a + torch.randn(200, 4) * 3
@@ -82,7 +132,7 @@ def test_box_losses_are_torchvisions():
     assert_near(losses.ciou_loss(a, b)[iou > 0.5], torchvision.ops.complete_box_iou_loss(a, b)[iou > 0.5], 1e-6)
 
 
-@pytest.mark.parametrize("loss", [losses.iou_loss, losses.giou_loss, losses.diou_loss, losses.ciou_loss])
+@pytest.mark.parametrize("loss", BOX_LOSSES)
 def test_box_losses_survive_points_and_half_precision(loss):
     a = torch.tensor([[5, 5, 5, 5], [5, 5, 5, 5], [0, 0, 300, 300]], dtype=torch.float16, requires_grad=True)
     b = torch.tensor([[0, 0, 9, 9], [5, 5, 5, 5], [0, 0, 300, 300]], dtype=torch.float16, requires_grad=True)

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -20,6 +20,7 @@ _SPLIT_WORDS = {
     "val": r"(mini)?val(id|idation)?|dev",
 }
 LONE_FILE_DEPTH = 3  # how far below a lone annotation file to look for its images
+FEW_FOLDERS = 16
 
 
 @cache
@@ -72,10 +73,12 @@ class Tree:
             raise DataError(f"{path}: no such file or folder")
         self.lone = None if path.is_dir() else os.path.abspath(path)
         self.root = os.path.dirname(self.lone) if self.lone else os.path.abspath(path)
+        self.prefix = os.path.join(self.root, "")  # a drive's root already ends in a separator
         self.with_test = with_test
         self.notes: list[str] = []
         self.problems: list[Problem] = []
         self._listings: dict[str, frozenset[str]] = {}
+        self._stems = cache(lambda folder: _by_stem({folder: self.folders[folder]}))
         self._choices: dict[tuple[object, ...], str | None] = {}
 
     @cached_property
@@ -92,7 +95,8 @@ class Tree:
         """Take in a folder elsewhere, which the labels point to."""
         if folder not in self.folders and os.path.isdir(folder):
             self.folders.update(walk(folder))
-            self.__dict__.pop("_images", None)
+            for index in "_images", "_folders_by_name":
+                self.__dict__.pop(index, None)
 
     def files(self, *suffixes: str) -> list[str]:
         return [
@@ -117,11 +121,11 @@ class Tree:
         return not self.with_test and "train" in splits and ("val" in splits or "trainval" not in splits)
 
     def shown(self, path: str) -> str:
-        return path.removeprefix(self.root + os.sep)
+        return path.removeprefix(self.prefix)
 
     def split_of(self, path: str) -> str | None:
         """By the innermost name that mentions a split, not counting the data folder's own or those above it."""
-        inside = path.startswith(self.root + os.sep) or path == self.root
+        inside = path.startswith(self.prefix) or path == self.root
         parts = path.removeprefix(self.root).split(os.sep) if inside else path.split(os.sep)[-2:]
         return next(filter(None, map(split_named, reversed(parts))), None)
 
@@ -139,13 +143,22 @@ class Tree:
 
     @cached_property
     def _images(self) -> dict[str, list[tuple[str, str]]]:
-        by_stem = defaultdict(list)
-        for folder, names in self.folders.items():
-            for name in names:
-                base, suffix = os.path.splitext(name)
-                if suffix.lower() in SUFFIXES:
-                    by_stem[key(base)].append((folder, name))
-        return by_stem
+        return _by_stem(self.folders)
+
+    @cached_property
+    def _folders_by_name(self) -> dict[str, list[str]]:
+        """The folders of images, under each name in their paths."""
+        by_name = defaultdict(list)
+        for folder in filter(self._stems, self.folders):
+            for name in set(key(self.shown(folder)).split(os.sep)):
+                by_name[name].append(folder)
+        return by_name
+
+    def _related(self, base: str, names: list[str]) -> list[tuple[str, str]]:
+        """The images of that stem in the folders that one of `names` singles out."""
+        groups = (self._folders_by_name.get(key(name), []) for name in names)
+        folders = dict.fromkeys(folder for group in groups if len(group) <= FEW_FOLDERS for folder in group)
+        return [match for folder in folders for match in self._stems(folder).get(base, [])]
 
     def _listing(self, folder: str) -> frozenset[str]:
         if folder not in self._listings:
@@ -160,9 +173,11 @@ class Tree:
         if name in self._listing(direct):
             return f"{direct}{os.sep}{name}"
         base, dot, suffix = name.rpartition(".")
-        matches = self._images.get(key(base if dot + suffix.lower() in SUFFIXES else name))
-        if not matches:
+        base = key(base if dot + suffix.lower() in SUFFIXES else name)
+        if not (matches := self._images.get(base)):
             return None
+        if len(matches) > FEW_FOLDERS:  # each film's frames have the same names, and ranking them all is quadratic
+            matches = self._related(base, [*folders.split("/"), *self.shown(near).split(os.sep)]) or matches
         question = folders, near, split, tuple(dict.fromkeys(folder for folder, _ in matches))
         if question not in self._choices:
             self._choices[question] = self._likeliest_folder(*question, f"{source}: {written}")
@@ -183,18 +198,34 @@ class Tree:
         def shared(a: list[str], b: list[str]) -> int:
             return sum(1 for _ in takewhile(bool, map(str.__eq__, a, b)))
 
-        ranks = {}
+        ranks, beside = {}, key(near).split(os.sep)
         for folder in folders:
             parts, own = key(folder).split(os.sep), self.split_of(folder)
             as_written = shared(parts[::-1], key(written).split("/")[::-1])
             of_another_split = own not in (None, split) and split is not None and split in self._image_splits
             if not of_another_split or (as_written and split_named(written) == own):
                 usual = parts[-1] in ("images", "jpegimages", "img", "imgs")
-                ranks[folder] = as_written, own == split, shared(parts, key(near).split(os.sep)), usual
-        best = [folder for folder, rank in ranks.items() if rank == max(ranks.values())]
+                mirrors = shared(parts[::-1], beside[::-1])  # as annotations/clip1 does images/clip1
+                ranks[folder] = as_written, own == split, shared(parts, beside), usual, mirrors
+        best = best_ranked(ranks)
         if len(best) > 1:
             raise DataError(f"{subject} could be the image in {listed(best)}; give its folder, or move one away")
         return best[0] if best else None
+
+
+def _by_stem(folders: dict[str, list[str]]) -> dict[str, list[tuple[str, str]]]:
+    images = defaultdict(list)
+    for folder, names in folders.items():
+        for name in names:
+            base, suffix = os.path.splitext(name)
+            if suffix.lower() in SUFFIXES:
+                images[key(base)].append((folder, name))
+    return images
+
+
+def best_ranked(ranks: Mapping[str, tuple[int, ...]]) -> list[str]:
+    top = max(ranks.values(), default=None)
+    return [path for path, rank in ranks.items() if rank == top]
 
 
 def listed(names: list[str], most: int = 3) -> str:

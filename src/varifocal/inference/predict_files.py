@@ -3,8 +3,8 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,10 @@ from varifocal.data.formats.yolo import format_rows
 from varifocal.data.images import Picture, read_image
 from varifocal.data.tree import OUTPUT_LIST, own_outputs
 from varifocal.drawing import Sketch, colour_of
-from varifocal.inference.detector import Detector
+from varifocal.inference.detector import DECODERS, Detector
 from varifocal.inference.loading import Model, load
 from varifocal.inference.sources import Video, expand, is_video
+from varifocal.prefetch import prefetched
 from varifocal.records import DataError, Detections
 
 DRAWN_SIDES = 480, 4096  # a drawn picture's long side is brought within these
@@ -67,25 +68,35 @@ def predict(
     _claim(out, paths, [name for name, wanted in outputs.items() if wanted])
     with ExitStack() as stack:
         writer = _Writer(detector, out, stack, summary, coco=coco, yolo=yolo)
-        bar, stems = stack.enter_context(progress_bar()), files.UniqueStems()
+        stills = stack.enter_context(
+            closing(_predict_all(detector, paths, writer, draw, threshold=threshold, tile=tile))
+        )
+        for _ in prefetched(writer.draw, stills, DECODERS, ahead=DECODERS):
+            pass
+    return summary
+
+
+def _predict_all(
+    detector: Detector, paths: list[str], writer: "_Writer", draw: bool, **options: Any
+) -> Generator[tuple[Detections, str, str], None, None]:
+    """Yields each still image that is left to be drawn, with its path and its name."""
+    stills, stems = detector.stream((path for path in paths if not is_video(path)), **options), files.UniqueStems()
+    with progress_bar() as bar:
         task = bar.add_task("Predicting", total=len(paths), note="")
-        stills = detector.stream((path for path in paths if not is_video(path)), threshold=threshold, tile=tile)
         for path in paths:
             name = stems.of(path)
             try:
                 if is_video(path):
-                    _predict_video(detector, path, name, writer, draw, threshold=threshold, tile=tile)
+                    _predict_video(detector, path, name, writer, draw, **options)
                 elif isinstance(found := next(stills), DataError):
                     raise found
                 else:
                     writer.add(found, path, name)
                     if draw:
-                        picture = read_image(path, detector.card.preprocessing.levels, long_side=DRAWN_SIDES[1])
-                        drawn(picture, found).image.save(writer.folder("images") / f"{name}.jpg", quality=90)
+                        yield found, path, name
             except DataError as error:
-                summary.skip(error)
+                writer.summary.skip(error)
             bar.advance(task)
-    return summary
 
 
 def drawn(picture: Picture, found: Detections) -> Sketch:
@@ -187,3 +198,8 @@ class _Writer:
                 self.append_coco(Result(image_id, self.card.category_ids[label], sized, score, os.path.basename(path)))
         if self.yolo:
             (self.folder("labels") / f"{name}.txt").write_text(format_rows(found.labels, found.boxes, found.image_size))
+
+    def draw(self, still: tuple[Detections, str, str]) -> None:
+        found, path, name = still
+        picture = read_image(path, self.card.preprocessing.levels, long_side=DRAWN_SIDES[1])
+        drawn(picture, found).image.save(self.folder("images") / f"{name}.jpg", quality=90)

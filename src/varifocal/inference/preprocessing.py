@@ -79,7 +79,12 @@ def stacked(images: Sequence[ndarray]) -> ndarray:
 
 def prepare(source: Source, settings: Preprocessing) -> Prepared:
     pixels, original = to_picture(source, settings)
-    if settings.resize == "torchvision":  # it resizes without rounding the values
-        pixels = pixels.astype(np.float32)
-    resize = resized if settings.resize == "halving" else cv2.resize
-    return Prepared(resize(pixels, settings.resized(original)), original)
+    width, height = settings.resized(original)
+    if settings.resize == "torchvision":
+        import torch  # OpenCV's positions round otherwise, which moves boxes by hundredths of a pixel
+
+        whole = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
+        pixels = torch.nn.functional.interpolate(whole, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
+    else:
+        pixels = (resized if settings.resize == "halving" else cv2.resize)(pixels, (width, height))
+    return Prepared(pixels, original)

@@ -130,18 +130,20 @@ def soft(
 @cpu_kernel
 def voted(boxes: ndarray, scores: ndarray, labels: ndarray, kept: ndarray, min_iou: float, share: float) -> ndarray:
     """Each kept box as the mean of its class, weighted by (IoU - `min_iou`) * (score - `share` of its own score)."""
-    means = np.zeros((kept.size, 4))
+    means, weights, sides = np.zeros((kept.size, 4)), np.empty(scores.size, scores.dtype), boxes.T.copy()
+    x1, y1, x2, y2 = sides[0], sides[1], sides[2], sides[3]
     for row in range(kept.size):
         index = kept[row]
         box, total = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]), 0.0
+        label, bar, near = labels[index], np.float32(share) * scores[index], np.float32(min_iou)
+        for i in range(scores.size):  # apart from the sums, so that it vectorises
+            lead = (scores[i] - bar) * np.float32((labels[i] == label) & (scores[i] > bar))
+            weights[i] = lead * (_iou(box, x1[i], y1[i], x2[i], y2[i]) - near)
         for i in range(scores.size):
-            lead = scores[i] - share * scores[index]
-            if labels[i] == labels[index] and lead > 0:
-                weight = lead * (_iou(box, boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3]) - min_iou)
-                if weight > 0:
-                    total += weight
-                    for side in range(4):
-                        means[row, side] += weight * boxes[i, side]
+            if weights[i] > 0:
+                total += weights[i]
+                for side in range(4):
+                    means[row, side] += np.float64(weights[i]) * boxes[i, side]
         for side in range(4):
             means[row, side] = means[row, side] / total if total else box[side]
     return means.astype(boxes.dtype)

@@ -46,6 +46,7 @@ class Row:
     __gt__ = _operation("where({0} > {1}, 1.0, 0.0)")
     minimum, maximum = _extreme("<"), _extreme(">")
     clamp_min = _operation("where({0} < {1}, {1}, {0})", "where({0} < {1}, 0.0, 1.0)")
+    relu = _operation("where({0} < 0.0, 0.0, {0})", "where({0} > 0.0, 1.0, 0.0)")
     square = _operation("{0} * {0}", "2.0 * {0}")
     log = _operation("log({0}) + 0.0 * {0}", "1.0 / {0}")  # the product keeps a NaN
     atan = _operation("atan({0})", "1.0 / (1.0 + {0} * {0})")

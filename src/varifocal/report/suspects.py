@@ -8,9 +8,9 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.data.formats.table import escaped
-from varifocal.evaluation.matching import MATCH_IOU
+from varifocal.evaluation.matching import MATCH_IOU, pairs_of
 from varifocal.evaluation.scored import Scored
-from varifocal.overlaps import areas, intersections, ious
+from varifocal.overlaps import areas, touching
 from varifocal.records import CROWD, ORDINARY, Split
 
 NEAR_IOU = 0.3  # a detection this close to a label is at worst badly placed
@@ -27,30 +27,34 @@ class Suspect(NamedTuple):
 
 def find_suspects(split: Split, found: Scored, thresholds: ndarray) -> list[Suspect]:
     """The strongest first. Strength is the detection's score, less that of the labelled class."""
-    suspects = []
-    confident = found.scores >= thresholds[found.labels] / 2
-    for image in range(len(split)):
-        rows, own = split.rows(image), found.rows(image)
-        truth, labels, kinds = split.boxes[rows], split.labels[rows], split.kinds[rows]
-        boxes, scores, detected = found.boxes[own], found.scores[own], found.labels[own]
-        iou, same = ious(boxes, truth), detected[:, None] == labels
+    (guesses, rows, shared, iou), same = pairs_of(split, found)
+    scores, confident = found.scores, found.scores >= thresholds[found.labels] / 2
 
-        in_crowd = (intersections(boxes, truth[kinds == CROWD]) > areas(boxes)[:, None] / 2).any(1)
-        strays = np.flatnonzero(confident[own] & ~in_crowd & ~(iou >= np.where(same, NEAR_IOU, MATCH_IOU)).any(1))
-        repeats = np.tril(ious(boxes[strays], boxes[strays]) > NEAR_IOU, -1).any(1)
-        suspects += [Suspect(scores[i], "no label", image, boxes[i], None, detected[i]) for i in strays[~repeats]]
+    def most(owners: ndarray, values: ndarray, count: int) -> ndarray:
+        np.maximum.at(result := np.zeros(count), owners, values.astype(np.float64))
+        return result
 
-        support = (scores[:, None] * (same & (iou >= NEAR_IOU))).max(0, initial=0)
-        # A detection that fits another label of its own class says nothing against this one.
-        free = confident[own] & ~(same & (iou >= MATCH_IOU) & (iou == iou.max(1, initial=0)[:, None])).any(1)
-        against = (scores * free)[:, None] * (~same & (iou >= MATCH_IOU))
-        for row in np.flatnonzero(kinds == ORDINARY):
-            if (margin := against[:, row].max(initial=0) - support[row]) > 0:
-                rival = detected[against[:, row].argmax()]
-                suspects.append(Suspect(margin, "another class", image, truth[row], labels[row], rival))
-            elif not (iou[:, row] >= NEAR_IOU).any():  # more often the model's fault, so it ranks last
-                suspects.append(Suspect(0.0, "nothing seen", image, truth[row], labels[row], None))
-    return sorted(suspects, key=lambda suspect: -suspect.strength)
+    in_crowd = (split.kinds[rows] == CROWD) & (shared > areas(found.boxes)[guesses] / 2)
+    explained = most(guesses, in_crowd | (iou >= np.where(same, NEAR_IOU, MATCH_IOU)), len(scores)) > 0
+    strays = found.where(confident & ~explained)
+    later, earlier, _, alike = touching(strays.boxes, strays.images, strays.boxes, strays.images)
+    strays = strays.where(most(later, (earlier < later) & (alike > NEAR_IOU), len(strays.scores)) == 0)
+    suspects = [Suspect(score, "no label", image, box, None, label) for image, box, score, label, _ in zip(*strays)]
+
+    # A detection that fits another label of its own class says nothing against this one.
+    fits = same & (iou >= MATCH_IOU) & (iou == most(guesses, iou, len(scores))[guesses])
+    free = confident & (most(guesses, fits, len(scores)) == 0)
+    against = (scores * free)[guesses] * (~same & (iou >= MATCH_IOU))
+    support, strongest, nearest = (
+        most(rows, values, len(split.boxes)) for values in (scores[guesses] * (same & (iou >= NEAR_IOU)), against, iou)
+    )
+    leading = np.flatnonzero((against > support[rows]) & (against == strongest[rows]))[::-1]
+    rivals, images = dict(zip(rows[leading].tolist(), found.labels[guesses[leading]])), split.box_images()
+    for row in np.flatnonzero((split.kinds == ORDINARY) & ((strongest > support) | (nearest < NEAR_IOU))).tolist():
+        # That nothing is seen is more often the model's fault, so it has no strength.
+        strength, fault = strongest[row] - support[row], "another class" if row in rivals else "nothing seen"
+        suspects.append(Suspect(strength, fault, images[row], split.boxes[row], split.labels[row], rivals.get(row)))
+    return sorted(suspects, key=lambda suspect: (-suspect.strength, suspect.image))
 
 
 def as_csv(suspects: list[Suspect], split: Split, classes: list[str]) -> bytes:

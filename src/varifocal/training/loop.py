@@ -147,8 +147,9 @@ class Loop:
     def _validate(self, progress: float) -> None:
         history, processes, card = self.history, self.processes, self.plan.card
         began, average = history.seconds, self.learner.average
-        # Predicting costs about a third of what training on an image does.
-        affordable = VALIDATION_SHARE * self.budget / (history.seconds / history.step / self.batch_size / 3)
+        # Predicting costs about a third of what training on as many pixels does.
+        crops = max(1, card.preprocessing.long_side / (self.batches.sampler.crop or math.inf)) ** 2
+        affordable = VALIDATION_SHARE * self.budget / (crops * history.seconds / history.step / self.batch_size / 3)
         count = history.validation_images or int(min(len(self.val), max(affordable, MIN_VALIDATION_IMAGES)))
         for buffer in average.buffers() if processes.count > 1 else ():
             torch.distributed.broadcast(buffer, 0)
@@ -171,10 +172,10 @@ class Loop:
         if history.best is None or figures["AP"] >= history.best["AP"]:
             history.best = figures
             self._save_model(calibrate(split, found, len(card.classes)))
-        history.validations_done = sum(progress >= mark for mark in VALIDATE_AT)
         history.validation_images, history.finished = count, progress >= 1
         self._should_stop()
         history.validation_seconds = history.seconds - began
+        history.validations_done = sum(self._progress() >= mark for mark in VALIDATE_AT)  # some passed meanwhile
         sample = f" on {count} of {len(self.val)} images" if count < len(self.val) else ""
         processes.say(
             f"{progress:4.0%}  epoch {self._epoch():.1f}, step {history.step}, {history.seconds:.0f} s: "

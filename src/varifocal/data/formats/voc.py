@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, indent, tostring
 
 from varifocal.data.images import SUFFIXES as IMAGE_SUFFIXES
 from varifocal.data.labels import Labels
-from varifocal.data.tree import Tree, key, read_text, split_named, stem
+from varifocal.data.tree import Tree, best_ranked, key, listed, read_text, split_named, stem
 from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset, Problem
 
 CORNERS = "xmin", "ymin", "xmax", "ymax"
@@ -24,12 +26,12 @@ def sources(tree: Tree) -> list[str]:
 
 def read(tree: Tree, files: list[str]) -> list[Labels]:
     lists = {} if tree.lone else _image_sets(tree)
-    covered = tuple({_home(path) + os.sep for path in lists})
+    covered = tuple({_home(path) for path in lists})
     by_folder: dict[str, list[str]] = {}
     for path in files:
         if not path.startswith(covered):
             by_folder.setdefault(os.path.dirname(path), []).append(path)
-    members = {path: _members(path, files) for path in lists}
+    members = {path: _members(tree, path, split, files) for path, split in lists.items()}
     if unlisted := {p for p in files if p.startswith(covered)} - {xml for m in members.values() for _, xml in m}:
         members[f"{len(unlisted)} XML files that no list names"] = [(stem(p), p) for p in sorted(unlisted)]
     members |= {folder: [(stem(path), path) for path in paths] for folder, paths in by_folder.items()}
@@ -51,25 +53,45 @@ def read(tree: Tree, files: list[str]) -> list[Labels]:
 
 
 def _image_sets(tree: Tree) -> dict[str, str | None]:
-    lists = {}
+    lists: dict[str, str | None] = {}
     for path in tree.files(".txt"):
         folder = key(os.path.dirname(path)).split(os.sep)
         in_place = folder[-2:] == ["imagesets", "main"] or folder[-1] == "imagesets"
         if in_place and (split := split_named(stem(path), alone=True)):
             lists[path] = split
-    return dict(lists)
+    return lists
 
 
 def _home(image_set: str) -> str:
-    """The folder that holds `ImageSets`."""
-    return next(str(folder.parent) for folder in Path(image_set).parents if key(folder.name) == "imagesets")
+    """The folder that holds `ImageSets`, with a closing separator."""
+    return next(
+        os.path.join(folder.parent, "") for folder in Path(image_set).parents if key(folder.name) == "imagesets"
+    )
 
 
-def _members(image_set: str, files: list[str]) -> list[tuple[str, str | None]]:
-    home = _home(image_set) + os.sep
-    by_stem = {key(stem(path)): path for path in files if path.startswith(home)}
-    names = [line.strip().replace("\\", "/").rpartition("/")[2] for line in read_text(image_set).splitlines()]
-    return [(name, by_stem.get(key(name)) or by_stem.get(key(stem(name)))) for name in names if name]
+def _members(tree: Tree, image_set: str, split: str | None, files: list[str]) -> list[tuple[str, str | None]]:
+    """Each name in the list, and its XML file. Names may have folders, of which the innermost count most."""
+    home, by_tail = _home(image_set), defaultdict(list)
+    for path in files:
+        for tail in _tails(path.removeprefix(home)[: -len(".xml")]) if path.startswith(home) else ():
+            by_tail[tail].append(path)
+    members = []
+    for name in filter(None, map(str.strip, read_text(image_set).splitlines())):
+        tails = chain.from_iterable(zip(_tails(name), _tails(os.path.splitext(name)[0])))
+        paths = next(filter(None, map(by_tail.get, tails)), [])
+        if len(paths) > 1:
+            folders = {path: os.path.dirname(path) for path in paths}
+            usual = key(home + "annotations")
+            paths = best_ranked({p: (tree.split_of(f) == split, key(f) == usual) for p, f in folders.items()})
+        if len(paths) > 1:
+            raise DataError(f"{image_set}: {name} could be {listed(paths)}; give its folder, or move one away")
+        members.append((name, paths[0] if paths else None))
+    return members
+
+
+def _tails(path: str) -> list[str]:
+    parts = key(path).replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _read_file(tree: Tree, path: str, labels: Labels) -> None:

@@ -72,7 +72,7 @@ def _images_to_read(tree: Tree, settings: Any, label_files: LabelFiles) -> dict[
     for folder, names in [] if tree.lone and not settings else tree.folders.items():
         images = sorted({os.path.join(folder, name) for name in names if layout.is_image(name)} - placed)
         split = tree.split_of(folder)
-        if not images or not (folder + os.sep).startswith(tree.root + os.sep):
+        if not images or not (folder + os.sep).startswith(tree.prefix):
             continue
         if label_files(folder)[0]:
             groups[folder], splits[folder] = images, None if split in declared else split

@@ -12,7 +12,7 @@ from varifocal import assign, boxes
 from varifocal.assign import Truth
 from varifocal.losses import giou_loss, prior_bias
 from varifocal.losses.arguments import widened
-from varifocal.models.heads.dense import DenseHead, Grid, GroupNorm, at, conv, joined, tower
+from varifocal.models.heads.dense import Candidates, DenseHead, Grid, GroupNorm, at, conv, joined, select, tower
 from varifocal.models.heads.objective import ClassLoss, Positives, weighted_mean
 from varifocal.ops import star_conv2d, star_conv2d_at
 
@@ -120,6 +120,11 @@ class VarifocalHead(DenseHead):
     def boxes(self, raw: Raw, places: Tensor) -> Tensor:
         points = raw.grid.points()[places % raw.logits.shape[1]]
         return boxes.around(points, self.refined_distances(raw, places))
+
+    def decode(self, raw: Raw, min_score: float, per_level: int) -> Candidates:
+        places, labels, scores = select(raw.logits, raw.level_sizes, min_score, per_level)
+        distinct, slots = places.unique(return_inverse=True)  # a place's classes share one refinement
+        return Candidates(places // raw.logits.shape[1], self.boxes(raw, distinct)[slots], scores, labels)
 
     def match(self, raw: Raw, truth: Truth) -> Tensor:
         anchors = raw.grid.squares(8)
