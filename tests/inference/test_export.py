@@ -35,6 +35,13 @@ assert varifocal.evaluate(model, data, report=out + "/report.html")["AP"] and "t
     python("-c", script, exported, trained / "data", tmp_path)
 
 
+def test_a_model_cannot_read_other_files(exported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx.load(exported), "model.onnx", save_as_external_data=True, location="private.bin")
+    with pytest.raises(varifocal.DataError, match=r"private\.bin"):
+        varifocal.load("model.onnx")
+
+
 def test_takes_any_batch_and_size(exported):
     session = varifocal.load(exported).runner.session
     for shape in (1, 3, 1, 1), (3, 3, 33, 500), (2, 3, 700, 64):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import varifocal
+from varifocal.evaluation.evaluate import run_evaluation
 from varifocal.inference import tiling
 
 
@@ -82,8 +83,11 @@ def test_a_data_sets_own_folders_are_safe(detector, shapes, tmp_path):
 
 def test_coco_results_score_as_the_model_does(detector, trained, tmp_path):
     varifocal.predict(detector, trained / "data/images/val", out=tmp_path, coco=True, draw=False, threshold=0)
-    figures = [varifocal.evaluate(model, trained / "data") for model in (tmp_path / "coco_results.json", detector)]
-    assert figures[0]["per_class"] == pytest.approx(figures[1]["per_class"], abs=1e-3)
+    # What is scored, and not the AP, which rounding a box can move by a step.
+    read, direct = (run_evaluation(m, trained / "data", None, None) for m in (tmp_path / "coco_results.json", detector))
+    for name, tolerance in {"images": 0, "labels": 0, "scores": 1e-5, "boxes": 2e-3}.items():
+        np.testing.assert_allclose(getattr(read.found, name), getattr(direct.found, name), rtol=0, atol=tolerance)
+    assert read.classes == direct.classes and read.figures["AP"] > 0.3
 
 
 @pytest.mark.parametrize("rate", [5, 211.222])  # the second is too fine for MPEG-4

@@ -13,6 +13,7 @@ import numpy as np
 from varifocal.data.images import read_image
 from varifocal.data.loading import load_dataset
 from varifocal.data.sizing import MIN_LEARNABLE, relative_sizes, suitable_size
+from varifocal.prefetch import CORES
 from varifocal.records import DataError, Dataset, Problem, Split
 
 
@@ -60,7 +61,7 @@ def _decodable(dataset: Dataset) -> dict[str, Split]:
             return False
         return True
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         splits = {
             name: split.subset(np.flatnonzero(list(pool.map(decodes, split.paths)))) if has_pictures(split) else split
             for name, split in dataset.splits.items()

@@ -1,6 +1,5 @@
 """A trained model, ready to predict."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, overload
@@ -12,14 +11,14 @@ from varifocal.data.images import Picture
 from varifocal.inference import tiling
 from varifocal.inference.card import Card
 from varifocal.inference.preprocessing import Prepared, Source, padded_shape, prepare, to_picture
-from varifocal.prefetch import prefetched
+from varifocal.prefetch import CORES, prefetched
 from varifocal.records import DataError, Detections
 
 if TYPE_CHECKING:
     from varifocal.models.network import Network
 
 Found = tuple[ndarray, ndarray, ndarray]  # boxes in the resized image, scores and labels
-DECODERS = min(8, max(1, (os.cpu_count() or 1) // 2))
+DECODERS = min(8, max(1, CORES // 2))
 MAX_BATCH = 16
 
 

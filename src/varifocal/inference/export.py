@@ -1,6 +1,5 @@
 """One ONNX file, from pixels to final detections."""
 
-import logging
 import os
 import warnings
 from dataclasses import replace
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from varifocal import files
+from varifocal.console import errors_only
 from varifocal.inference import header
 from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card
 from varifocal.inference.detector import Detector, Found
@@ -155,11 +155,8 @@ def _trace(network: Network, card: Card) -> Any:
     free, onnx_ops = torch.export.Dim.DYNAMIC, getattr(optional("onnxscript"), f"opset{OPSET}")
     # The exporter's own translation takes the divisor for a constant, and ours depend on the image's size.
     translations: Any = {torch.ops.aten.remainder.Scalar: lambda self, other: onnx_ops.Mod(self, other)}
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), errors_only(), torch.no_grad():
             program: Any = torch.onnx.export(
                 _Candidates(folded(network).cpu(), card).eval(),
                 example,
@@ -173,8 +170,6 @@ def _trace(network: Network, card: Card) -> Any:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0][:300]
         raise ValueError(f"PyTorch cannot export a model on {network.architecture.backbone}: {cause}") from error
-    finally:
-        log.setLevel(level)
     traced = program.model_proto
     for part in traced.graph, *traced.graph.node, *traced.graph.value_info:
         del part.metadata_props[:]  # stack traces, with this machine's paths

@@ -1,5 +1,6 @@
 """Predicting with an exported file."""
 
+import os
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +13,7 @@ from varifocal.inference import header
 from varifocal.inference.card import Card
 from varifocal.inference.detector import Detector, Found
 from varifocal.inference.preprocessing import Prepared
+from varifocal.prefetch import CORES
 from varifocal.records import DataError
 
 
@@ -34,6 +36,10 @@ class OnnxRunner:
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
         options.log_severity_level = 3
+        # A model may name other files as its weights, and would be handed any in the working folder.
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+        if os.cpu_count() != CORES:  # left to itself, it pins a thread to each of the machine's cores
+            options.intra_op_num_threads = CORES
         self.session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
@@ -47,8 +53,8 @@ class OnnxRunner:
 def read(path: Path) -> Detector:
     optional("onnxruntime")
     try:
-        runner = OnnxRunner(path.read_bytes())  # from bytes, so that it cannot pull in other files
+        runner = OnnxRunner(path.read_bytes())
     except Exception as error:  # ONNX Runtime's errors share no other base
-        raise DataError(f"{path}: truncated, damaged or not an ONNX file ({str(error)[:120]})") from error
+        raise DataError(f"{path}: truncated, damaged or not a whole ONNX file ({str(error)[:300]})") from error
     text = runner.session.get_modelmeta().custom_metadata_map.get(header.KEY)
     return Detector(runner, header.decode(path, text, "export", _Exported).card)

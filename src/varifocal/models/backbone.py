@@ -1,6 +1,5 @@
 """Any timm model as a source of feature maps."""
 
-import logging
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from varifocal.console import errors_only
 from varifocal.models.depthwise import speed_up_depthwise
 
 FROZEN_STRIDE = 4  # pretrained layers at this resolution and finer stay fixed
@@ -90,11 +90,9 @@ def _create(name: str, pretrained: bool | Path) -> Any:
         return body
     if isinstance(pretrained, Path):
         options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
-    timm_log = logging.getLogger("timm")
-    level = timm_log.level
-    timm_log.setLevel(logging.ERROR)  # it would warn that the classifier's weights are left over
     try:
-        return timm.create_model(name, pretrained=True, **options)
+        with errors_only():  # timm would warn that the classifier's weights are left over
+            return timm.create_model(name, pretrained=True, **options)
     except Exception as error:  # the hub client has many kinds
         source = f"read from {pretrained}" if isinstance(pretrained, Path) else "downloaded"
         raise OSError(
@@ -102,8 +100,6 @@ def _create(name: str, pretrained: bool | Path) -> Any:
             f"Get model.safetensors from huggingface.co/{body.pretrained_cfg.get('hf_hub_id', 'timm')} "  # type: ignore[union-attr,operator]
             "and pass it as --backbone-weights, or start from random weights with --no-pretrained"
         ) from error
-    finally:
-        timm_log.setLevel(level)
 
 
 def _any_size_options(name: str) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -20,7 +19,7 @@ from varifocal.inference import model_file
 from varifocal.inference.card import Calibration
 from varifocal.inference.detector import Detector
 from varifocal.inference.torch_runner import TorchRunner
-from varifocal.prefetch import prefetched
+from varifocal.prefetch import CORES, prefetched
 from varifocal.records import Split
 from varifocal.training import run_folder
 from varifocal.training.batches import Batch, Batches
@@ -67,7 +66,7 @@ class Loop:
         history, self.interruption = self.history, interruption
         self.began, self.saved_at, self.bad_steps = time.monotonic() - history.seconds, history.seconds, 0
         # On a CPU the network has use for every core, so only another device gains from loading ahead.
-        threads = 0 if self.processes.device.type == "cpu" else min(8, os.cpu_count() or 1)
+        threads = 0 if self.processes.device.type == "cpu" else min(8, CORES)
         stream = prefetched(self._load, itertools.count(history.step), threads, ahead=threads)
         with closing(stream), progress_bar(hidden=not self.processes.writes) as bar:
             task = bar.add_task("Training", total=1, note="")
