@@ -4,6 +4,7 @@ python benchmarks/other_operators.py
 """
 
 from functools import partial
+from itertools import accumulate
 
 import torch
 import torchvision
@@ -104,12 +105,41 @@ def other_pairs(large):
     yield "assign.max_iou", "torchvision", calls
     ranges = grid.per_location([(0, 64), (64, 128), (128, 256), (256, 512), (512, 1e9)])
     predicted = boxes.around(grid.points(), 40 * torch.rand(1, len(squares), 4))
-    for name, call in {
-        "atss": partial(assign.atss, squares, grid.level_sizes(), truth),
-        "fcos": partial(assign.fcos, squares, ranges, truth),
-        "task_aligned": partial(assign.task_aligned, squares, torch.randn(1, len(squares), 1), predicted, truth),
-    }.items():
-        yield f"assign.{name}", "one `box_iou` of all pairs", [call, partial(torchvision.ops.box_iou, objects, squares)]
+    logits, points, sizes = torch.randn(1, len(squares), 1), grid.points(), grid.level_sizes()
+
+    def sides():
+        return boxes.distances_to_sides(points, objects[:, None])
+
+    def strongest(claims):
+        strength, winner = claims.max(0)
+        return winner.where(strength > 0, -1)
+
+    def plain_atss():
+        iou, distance = torchvision.ops.box_iou(objects, squares), torch.cdist(boxes.centres(objects), points)
+        levels = zip(distance.split(sizes, 1), accumulate(sizes, initial=0))
+        near = torch.cat([level.topk(9, largest=False).indices + start for level, start in levels], 1)
+        own, within = iou.gather(1, near), boxes.distances_to_sides(points[near], objects[:, None]).amin(2) > 0.01
+        passes = within & (own >= (own.mean(1) + own.std(1))[:, None])
+        return strongest(torch.zeros_like(iou).scatter_(1, near, own * passes))
+
+    def plain_fcos():
+        reach = (distances := sides()).amax(2)
+        fits = (distances.amin(2) > 0) & (reach >= ranges[:, 0]) & (reach <= ranges[:, 1])
+        return strongest(fits / boxes.area(objects)[:, None])
+
+    def plain_task_aligned():
+        iou = torchvision.ops.box_iou(objects, predicted[0])
+        best = (logits[0].T[truth.labels].sigmoid() * iou**6).topk(13).indices
+        within = boxes.distances_to_sides(points[best], objects[:, None]).amin(2) > 0
+        return strongest(torch.zeros_like(iou).scatter_(1, best, iou.gather(1, best) * within))
+
+    for ours, plain in (
+        (partial(assign.atss, squares, sizes, truth), plain_atss),
+        (partial(assign.fcos, squares, ranges, truth), plain_fcos),
+        (partial(assign.task_aligned, squares, logits, predicted, truth), plain_task_aligned),
+    ):
+        assert (ours(cover=False)[0] != plain()).float().mean() < 0.01  # they break ties differently
+        yield f"assign.{ours.func.__name__}", "formula", [ours, plain]
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Every command, format and detector on usual inputs and on far larger ones, to show how each grows.
 
-python benchmarks/scale.py [formats] [detectors] [photos] [commands]
+python benchmarks/scale.py [formats] [scoring] [detectors] [photos] [commands]
 """
 
 import contextlib
+import copy
 import io
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from timing import describe, heading, race, ratio, row
+from torch.utils._pytree import tree_leaves
+from torchvision.models.detection import fcos_resnet50_fpn
 
 import varifocal
 from varifocal.assign import Truth
@@ -27,6 +30,16 @@ from varifocal.demo import generate
 from varifocal.inference.card import Card, Preprocessing, Suppression
 from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.catalog import MODELS
+
+BARE_EXPORT = """
+import torch, varifocal
+network, free = varifocal.load("run").network, torch.export.Dim.DYNAMIC
+class Bare(torch.nn.Module):
+    def forward(self, images):
+        return self.network(images)[:2]
+(bare := Bare().eval()).network = network
+torch.onnx.export(bare, (torch.zeros(2, 3, 384, 640),), "bare.onnx", dynamic_shapes=({0: free, 2: free, 3: free},))
+"""
 
 
 def seconds(function, *arguments, **options):
@@ -36,25 +49,27 @@ def seconds(function, *arguments, **options):
     return time.perf_counter() - start
 
 
-def generate_coco(folder, images):
-    """Tiny pictures, so that the labels' cost shows; seven boxes and twenty detections to each."""
-    rng, owners = np.random.default_rng(0), np.arange(7 * images) // 7
-    (folder / "images").mkdir(parents=True)
-    Image.new("RGB", (64, 48)).save(picture := io.BytesIO(), "JPEG")
-    for image in range(images):
-        (folder / f"images/{image}.jpg").write_bytes(picture.getvalue() + str(image).encode())
-    sized, classes = (rng.random((len(owners), 4)) * 20 + 3).round(2), rng.integers(80, size=len(owners))
+def generate_coco(folder, images, *, objects=7, detections=20, categories=80, side=64, in_folder=10**9):
+    """Tiny pictures, so that the labels' cost shows. Each folder of them has the same names, as films' frames do."""
+    rng, owners = np.random.default_rng(0), np.arange(objects * images) // objects
+    names = [f"{image // in_folder}/{image % in_folder}.jpg" for image in range(images)]
+    Image.new("RGB", (side, side)).save(picture := io.BytesIO(), "JPEG")
+    for name in names:
+        (path := folder / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(picture.getvalue() + name.encode())
+    sized = (rng.random((len(owners), 4)) * [side - 26, side - 26, 20, 20] + 3).round(2)
+    classes = rng.integers(categories, size=len(owners))
     truth = [
         {"id": i + 1, "image_id": image, "category_id": label, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
         for i, (image, label, box) in enumerate(zip(owners.tolist(), classes.tolist(), sized.tolist()))
     ]
     document = {
         "info": {},
-        "images": [{"id": i, "file_name": f"{i}.jpg", "width": 64, "height": 48} for i in range(images)],
+        "images": [{"id": i, "file_name": name, "width": side, "height": side} for i, name in enumerate(names)],
         "annotations": truth,
-        "categories": [{"id": i, "name": f"class {i}"} for i in range(80)],
+        "categories": [{"id": i, "name": f"class {i}"} for i in range(categories)],
     }
-    near = rng.integers(len(truth), size=20 * images)
+    near = rng.integers(len(truth), size=detections * images)
     results = [
         {"image_id": truth[i]["image_id"], "category_id": truth[i]["category_id"], "bbox": box, "score": score}
         for i, box, score in zip(
@@ -65,9 +80,10 @@ def generate_coco(folder, images):
     (folder / "results.json").write_bytes(msgspec.json.encode(results))
 
 
-def pycocotools_evaluate(folder):
+def pycocotools_evaluate(folder, limit):
     truth = COCO(folder / "labels.json")
     evaluation = COCOeval(truth, truth.loadRes(str(folder / "results.json")), "bbox")
+    evaluation.params.maxDets[-1] = limit
     evaluation.evaluate()
     evaluation.accumulate()
 
@@ -76,21 +92,34 @@ def time_formats(scratch):
     columns = []
     for images in 5_000, 50_000:
         generate_coco(source := scratch / f"source{images}", images)
-        floor = seconds(lambda s=source: [Image.open(path).close() for path in (s / "images").iterdir()])
+        floor = seconds(lambda s=source: [Image.open(path).close() for path in s.rglob("*.jpg")])
         times = {"The floor: Pillow opens each picture": floor}
         for name in "coco", "voc", "yolo", "csv":
             out = scratch / f"{name}{images}"
             times[f"`convert` to {name}"] = seconds(varifocal.convert, source, to=name, out=out)
             times[f"`load_dataset`, {name}"] = seconds(varifocal.load_dataset, out)
         times["`check`, which decodes each picture"] = seconds(varifocal.check, source)
+        generate_coco(films := scratch / f"films{images}", images, in_folder=50)
+        times["`load_dataset`, coco, in folders of 50 frames"] = seconds(varifocal.load_dataset, films)
         times["`evaluate` a results file"] = seconds(varifocal.evaluate, source / "results.json", source)
-        if not columns:
-            peer = ratio(seconds(pycocotools_evaluate, source), times["`evaluate` a results file"])
         columns.append(times)
     heading("Data sets", "Job", "5,000 images, s", "50,000 images, s")
     for job in columns[0]:
         row(job, *(times[job] for times in columns))
-    print(f"\nOn 5,000 images, `evaluate` is {peer} as fast as pycocotools.")
+
+
+def time_scoring(scratch):
+    heading("Scoring a results file", "Data", "Seconds", "vs pycocotools", "With `--report`, s")
+    for name, shape in {
+        "2,000 images, 80 classes": {"images": 2000},
+        "2,000 images, 1,203 classes": {"images": 2000, "categories": 1203},
+        "50 images of 1,000 objects": {"images": 50, "objects": 1000, "detections": 1500, "categories": 5, "side": 640},
+    }.items():
+        generate_coco(folder := scratch / name, **shape)
+        ours = partial(varifocal.evaluate, folder / "results.json", folder)
+        ours(report=scratch / "report.html")  # imports
+        theirs = seconds(pycocotools_evaluate, folder, ours()["max_detections"])
+        row(name, alone := seconds(ours), ratio(theirs, alone), seconds(ours, report=scratch / "report.html"))
 
 
 def untrained(model, classes, size):
@@ -103,17 +132,24 @@ def untrained(model, classes, size):
 
 def time_detectors(_):
     columns = "Train, 3 classes, 10 objects", "1,000 objects", "1,203 classes", "Predict, 3 classes", "1,203 classes"
-    heading("Detectors on mobilenetv4_conv_small, ms for one 512x384 image", "Model", *columns)
+    heading("Detectors on mobilenetv4_conv_small, ms for one 512x384 image, and the floor's", "Model", *columns)
     images, pixels = torch.randn(1, 3, 384, 512), np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)
 
     def step(detector, objects):
         truth = Truth.of([random_boxes(objects, (512, 384))], [torch.randint(len(detector.classes), (objects,))])
         return lambda: sum(detector.network(images, truth).values()).backward()
 
+    def bare_step(detector):
+        outputs = tree_leaves(detector.network(images))
+        sum(each.sum() for each in outputs if getattr(each, "requires_grad", False)).backward()
+
     for model in MODELS:
         few, many = untrained(model, 3, 512), untrained(model, 1203, 512)
         calls = step(few, 10), step(few, 1000), step(many, 10), *(partial(d.predict, pixels) for d in (few, many))
-        row(f"`{model}`", *map(round, race(calls, "cpu", seconds=0.1, rounds=3)))
+        floors = [partial(bare_step, detector) for detector in (few, few, many)]
+        floors += [partial(torch.inference_mode()(copy.deepcopy(d.network).eval()), images) for d in (few, many)]
+        times = race([*calls, *floors], "cpu", seconds=0.1, rounds=5)
+        row(f"`{model}`", *(f"{ours:.0f} ({floor:.0f})" for ours, floor in zip(times, times[len(calls) :])))
 
 
 def time_photos(scratch):
@@ -130,7 +166,8 @@ def time_commands(scratch):
     generate(scratch / "data", {"train": 200, "val": 100})
     heading("Commands on 300 small pictures, from start to exit", "Command", "Seconds")
     run = partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
-    row("The floor for those that need it: importing timm", seconds(run, [sys.executable, "-c", "import timm"]))
+    torch.save(fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict(), scratch / "fcos.pth")
+    row("The floor for those that need PyTorch: `import timm`", seconds(run, [sys.executable, "-c", "import timm"]))
     for line in (
         "--help",
         "check data",
@@ -138,14 +175,18 @@ def time_commands(scratch):
         "train data --out run --steps 10",
         "evaluate run data",
         "predict run data/images/val --out found",
+        "compare data --out study --losses focal,varifocal --seeds 1 --steps 10",
+        "import fcos.pth --out fcos.safetensors",
         "export run --out model.onnx",
         "predict model.onnx data/images/val --out found",
     ):
         row(f"`{line}`", seconds(run, [sys.executable, "-m", "varifocal", *line.split()]))
+    row("`torch.onnx.export` of that network alone", seconds(run, [sys.executable, "-c", BARE_EXPORT]))
 
 
 if __name__ == "__main__":
-    parts = {"formats": time_formats, "detectors": time_detectors, "photos": time_photos, "commands": time_commands}
+    jobs = time_formats, time_scoring, time_detectors, time_photos, time_commands
+    parts = {job.__name__.removeprefix("time_"): job for job in jobs}
     torch.manual_seed(0)
     describe("cpu")
     for part in sys.argv[1:] or parts:

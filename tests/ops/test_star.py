@@ -101,3 +101,10 @@ def test_float64_empty_and_compiled():
     assert out.shape == (0, 3, 6, 7) and layer.weight.grad.count_nonzero() == 0
     with pytest.raises(ValueError, match="distances"):
         layer(torch.zeros(1, 5, 4, 4), torch.zeros(1, 4, 4, 5))
+
+
+def test_exports_to_onnx_for_any_size():
+    star, free = ops.StarConv2d(3, 2).eval(), dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    example, other = ((torch.randn(b, 3, h, w), 3 * torch.rand(b, 4, h, w)) for b, h, w in ((2, 5, 7), (3, 9, 4)))
+    program = torch.onnx.export(star, example, dynamic_shapes=(free, free), verbose=False)
+    assert_near(program(*other)[0], star(*other), 1e-5)

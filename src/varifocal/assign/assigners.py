@@ -108,11 +108,11 @@ def task_aligned(
     `logits` is [B, N, C] and `predicted` is [B, N, 4]. With `inside_first`, only points inside the box compete
     for the `top_k` places, which is also much cheaper.
     """
-    points = boxes.centres(anchors)
+    points, sides = boxes.centres(anchors), predicted.permute(2, 0, 1).contiguous()
 
     def touching(own: Tensor, images: Tensor) -> Tensor:
         """No other prediction has an IoU above 0."""
-        left, top, right, bottom = (side.contiguous().index_select(0, images) for side in predicted.unbind(2))
+        left, top, right, bottom = (side.index_select(0, images) for side in sides)
         x1, y1, x2, y2 = own.T[:, :, None]
         return (left < x2) & (right > x1) & (top < y2) & (bottom > y1)
 

@@ -126,4 +126,4 @@ def ignore_crowds(matched: Tensor, points: Tensor, truth: Truth) -> Tensor:
 def finish(matched: Tensor, anchors: Tensor, truth: Truth, cover: bool) -> Tensor:
     if cover:
         matched = cover_all(matched, anchors, truth)
-    return ignore_crowds(matched, boxes.centres(anchors), truth)
+    return ignore_crowds(matched, boxes.centres(anchors), truth) if len(truth.crowds) else matched

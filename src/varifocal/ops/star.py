@@ -99,13 +99,15 @@ def _sample_with_torch(features: Tensor, cells: Tensor, distances: Tensor, every
     """[B, C*9, R/B] samples, by `grid_sample` and in its own order; with B = 1 if not `every_cell`."""
     batch, channels, height, width = features.shape
     left, top, right, bottom = distances.unbind(1)
-    x, y = (cells % width).to(left.dtype), (cells // width % height).to(left.dtype)
+    rows = cells // width  # and no remainders, which PyTorch's ONNX exporter cannot take by a size that varies
+    images = rows // height
+    x, y = (cells - rows * width).to(left.dtype), (rows - images * height).to(left.dtype)
     xs = torch.stack([x - left, x, x + right]).clamp(-2, width + 1)
     ys = torch.stack([y - top, y, y + bottom]).clamp(-2, height + 1)
     if not every_cell:
         # Images have unequal numbers of cells, so stack them into one, with gaps wider than a star can reach.
         features = functional.pad(features, (0, 0, 0, 3)).transpose(0, 1).reshape(1, channels, -1, width)
-        ys = ys + cells // (height * width) * (height + 3)
+        ys = ys + images * (height + 3)
         batch, _, height, _ = features.shape
     across, down = (
         ((2 * at + 1) / size - 1).view(3, batch, -1).transpose(0, 1) for at, size in ((xs, width), (ys, height))

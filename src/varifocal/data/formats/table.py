@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -116,24 +117,8 @@ def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
             "xmin, ymin, xmax, ymax or x, y, width, height"
         )
     header, rows = table[0], list(_rows(path, text, *table))
-    numeric = [column for column in (*header.layout, "image_width", "image_height") if column in header.columns]
-    marked = [row[c] for _, row in rows for c in numeric if c != "bbox" and not row[c].isdecimal()]
-    marks = {match[1] for value in marked if not _grouped(value, ",.") and (match := re.search(r"([,.])\d+$", value))}
-    decimal_comma = "," in marks or (table[1] == ";" and not marks and any("," in value for value in marked))
-
-    def number(where: str, column: str, value: str) -> float:
-        if value.isdecimal():
-            return float(value)
-        value = re.sub(r"(?<=\d)[ \xa0\u202f](?=\d{3})", "", value)
-        if "," in value and "." in value:  # the later one is the decimal mark
-            value = value.replace("," if value.rindex(".") > value.rindex(",") else ".", "")
-        elif ("," in value and not decimal_comma) or (decimal_comma and _grouped(value, ".")):
-            raise DataError(f"{where}: {column} {value!r} may be a decimal or have a thousands separator; remove those")
-        try:
-            return float(value.replace(",", "."))
-        except ValueError:
-            raise DataError(f"{where}: {column} should be a number, not {value!r}") from None
-
+    numeric = [c for c in (*header.layout, "image_width", "image_height") if c in header.columns and c != "bbox"]
+    number = partial(_number, _has_decimal_commas([row[c] for _, row in rows for c in numeric], table[1]))
     parts: dict[str | None, tuple[Labels, dict[str, int]]] = {}
     for where, row in rows:
         split = split_named(row["split"]) if row.get("split") else file_split
@@ -155,7 +140,7 @@ def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
             cells = re.split(r"[\s,]+", cells[0].strip("[]() "))
         if len(cells) != 4 or not name:
             raise DataError(f"{where}: {'bbox should hold x, y, width and height' if name else 'the class is missing'}")
-        a, b, c, d = (number(where, column, cell) for column, cell in zip(header.layout * 4, cells))
+        a, b, c, d = map(number, [where] * 4, header.layout * 4, cells)
         if header.layout[0] == "cx":
             a, b = a - c / 2, b - d / 2
         crowd, difficult = (row.get(flag, "").lower() in ("1", "1.0", "true", "yes") for flag in ("crowd", "difficult"))
@@ -170,6 +155,27 @@ def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
         labels.fractions = max(values, default=2) <= 1.01 and any(value % 1 for value in values)
         labels.sort_classes()
     return found
+
+
+def _has_decimal_commas(values: list[str], delimiter: str) -> bool:
+    if "," not in "".join(values):
+        return False
+    marks = {match[1] for value in values if not _grouped(value, ",.") and (match := re.search(r"([,.])\d+$", value))}
+    return "," in marks or (delimiter == ";" and not marks)
+
+
+def _number(decimal_commas: bool, where: str, column: str, value: str) -> float:
+    if not decimal_commas and value.replace(".", "", 1).isdecimal():
+        return float(value)
+    value = re.sub(r"(?<=\d)[ \xa0\u202f](?=\d{3})", "", value)
+    if "," in value and "." in value:  # the later one is the decimal mark
+        value = value.replace("," if value.rindex(".") > value.rindex(",") else ".", "")
+    elif ("," in value and not decimal_commas) or (decimal_commas and _grouped(value, ".")):
+        raise DataError(f"{where}: {column} {value!r} may be a decimal or have a thousands separator; remove those")
+    try:
+        return float(value.replace(",", "."))
+    except ValueError:
+        raise DataError(f"{where}: {column} should be a number, not {value!r}") from None
 
 
 def _grouped(value: str, mark: str) -> bool:

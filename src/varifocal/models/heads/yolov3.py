@@ -11,7 +11,7 @@ from varifocal import boxes
 from varifocal.assign import BACKGROUND, IGNORED, Truth
 from varifocal.assign.claims import chunks, ignore_crowds, settle
 from varifocal.losses import IGNORE, prior_bias, sigmoid_cross_entropy, sigmoid_focal_loss
-from varifocal.models.heads.dense import DenseHead, Grid, at, conv, joined
+from varifocal.models.heads.dense import Candidates, DenseHead, Grid, at, conv, joined
 from varifocal.models.heads.objective import ClassLoss, Positives
 
 SHAPES = (  # width and height, per level
@@ -63,6 +63,12 @@ class YOLOv3Head(DenseHead):
 
     def ranking(self, raw: Raw) -> Tensor:
         return (raw.objectness.sigmoid() * raw.logits.sigmoid()).logit()
+
+    def decode(self, raw: Raw, min_score: float, per_level: int) -> Candidates:
+        likely = (raw.objectness[..., 0].sigmoid() >= min_score).any(0)  # no score exceeds its objectness
+        logits, codes, objectness = (values[:, likely] for values in raw[:3])
+        sizes = [int(level.sum()) for level in likely.split(raw.level_sizes)]
+        return super().decode(Raw(logits, codes, objectness, raw.priors[likely], raw.grid, sizes), min_score, per_level)
 
     @torch.no_grad()
     def match(self, raw: Raw, truth: Truth) -> Tensor:
