@@ -1,8 +1,9 @@
 import inspect
 import json
+import re
 from dataclasses import fields
 
-from helpers import python, write
+from helpers import ROOT, python, write
 
 from varifocal import cli
 from varifocal.models.catalog import MODELS
@@ -47,6 +48,10 @@ def test_bad_input_gets_one_line_and_no_traceback(run, shapes, tmp_path):
     for command in commands:
         code, output = run(*command)
         assert code.startswith("error: nowhere") and "\n" not in code and not output
+
+
+def test_the_version_is_the_changelogs_latest(run):
+    assert run("--version") == (0, re.search(r"## (.*\n)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1])
 
 
 def test_help_is_complete(run):

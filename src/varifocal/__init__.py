@@ -44,6 +44,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("assign", "kernels", "losses", "ops"):
         return import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

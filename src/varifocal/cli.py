@@ -33,6 +33,19 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 PROBLEMS_SHOWN = 5  # of each kind
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(varifocal.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(
     out: Annotated[Path, Option(help="A new folder for the run.")] = Path("demo"),

@@ -10,7 +10,7 @@ from typing import Any
 
 from varifocal import files
 from varifocal.comparison.summary import write_summary
-from varifocal.data.tree import split_named
+from varifocal.data.names import split_named
 from varifocal.evaluation.evaluate import run_evaluation
 from varifocal.evaluation.matching import rank_correlation, true_ious
 from varifocal.inference.loading import load

@@ -8,7 +8,8 @@ import numpy as np
 from varifocal.data.cleaning import clean
 from varifocal.data.formats import FORMATS
 from varifocal.data.labels import Labels
-from varifocal.data.tree import Tree, listed, split_named
+from varifocal.data.names import listed, split_named
+from varifocal.data.tree import Tree
 from varifocal.records import SPLITS, DataError, Dataset, Problem
 
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from varifocal.data.tree import listed
+from varifocal.data.names import listed
 from varifocal.devices import choose_device
 from varifocal.inference import model_file
 from varifocal.inference.card import Card, Preprocessing, Suppression

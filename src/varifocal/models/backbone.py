@@ -26,7 +26,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.body: Any = _create(name, pretrained)
         speed_up_depthwise(self.body)
-        self.strides, reductions = strides, self.body.feature_info.reduction()
+        self.name, self.strides, reductions = name, strides, self.body.feature_info.reduction()
 
         def nearest(stride: int) -> int:
             return min(reversed(range(len(reductions))), key=lambda i: abs(math.log(reductions[i] / stride)))
@@ -59,7 +59,10 @@ class Backbone(nn.Module):
             return [grad is not None for grad in grads]
 
         with torch.enable_grad():
-            used = feeding(self(probe))
+            try:
+                used = feeding(self(probe))
+            except RuntimeError as error:  # as where convolutions are not padded, and maps miss the strides' grid
+                raise ValueError(f"{self.name} cannot serve as a backbone: {error}") from error
             maps = zip(self.body(probe), self.body.feature_info.reduction()) if trained else ()
             early = feeding([level for level, reduction in maps if reduction <= FROZEN_STRIDE])
         for parameter, is_used, is_early in zip(parameters, used, early):

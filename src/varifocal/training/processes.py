@@ -67,9 +67,7 @@ def joined(device_name: str | None) -> Iterator[Processes]:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Grad strides do not match"
-            )  # said of 1x1 kernels, where it means nothing
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1x1 kernels, where it means nothing
             yield Processes(device, distributed.get_rank(), distributed.get_world_size())
     finally:
         if not started:

@@ -12,6 +12,7 @@ import msgspec
 from varifocal.records import DataError
 
 RECIPES = Path(__file__).with_name("recipes")
+LENGTHS = "minutes", "epochs", "steps"
 SWITCHES = "star", "refine"
 
 
@@ -60,18 +61,8 @@ class Settings:
     precision: Literal["float32", "bfloat16", "float16"] | None = None
 
     def __post_init__(self) -> None:
-        for name in (
-            "minutes",
-            "epochs",
-            "steps",
-            "size",
-            "detail",
-            "crop",
-            "batch_size",
-            "accumulate",
-            "lr",
-            "backbone_rate",
-        ):
+        sizes = ("size", "detail", "crop", "batch_size", "accumulate")
+        for name in *LENGTHS, *sizes, "lr", "backbone_rate":
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be above 0, not {value}")
         for name in "seed", "weight_decay", "warmup_steps", "clip":
@@ -94,8 +85,7 @@ def gather(config: str | os.PathLike[str] | None, options: dict[str, Any]) -> di
         _check(from_file)
     except (TypeError, ValueError) as error:
         raise DataError(f"{path}: {error}") from error
-    lengths = {"minutes", "epochs", "steps"}
-    replaced = lengths if lengths & given.keys() else set()
+    replaced = LENGTHS if given.keys() & LENGTHS else ()
     return {name: value for name, value in from_file.items() if name not in replaced} | given
 
 

@@ -24,7 +24,7 @@ from varifocal.training.loop import MIN_VALIDATION_IMAGES, Loop
 from varifocal.training.planning import make_plan, train_and_val
 from varifocal.training.processes import Processes, joined
 from varifocal.training.run_folder import History, Plan
-from varifocal.training.settings import Settings, gather
+from varifocal.training.settings import LENGTHS, Settings, gather
 
 REPORT_SECONDS = 8  # for predicting
 
@@ -82,7 +82,7 @@ def _announce(dataset: Dataset, train: Split, val: Split, plan: Plan, processes:
     found = quick_checks(replace(dataset, splits={"train": train, "val": val}), plan.card.preprocessing.long_side)
     for remark in replace(dataset, problems=dataset.problems + found).remarks():
         processes.say(remark)
-    lengths = [f"{value:g} {unit}" for unit in ("minutes", "epochs", "steps") if (value := getattr(settings, unit))]
+    lengths = [f"{value:g} {unit}" for unit in LENGTHS if (value := getattr(settings, unit))]
     crops = f" in crops of {settings.crop} or more" if settings.augment and settings.crop != settings.size else ""
     processes.say(
         f"{len(train)} training and {len(val)} validation images, {len(dataset.classes)} classes ({dataset.format})\n"

@@ -15,7 +15,8 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.data.labels import Labels
-from varifocal.data.tree import Tree, listed, split_named, stem
+from varifocal.data.names import listed, split_named, stem
+from varifocal.data.tree import Tree
 from varifocal.records import CROWD, DIFFICULT, DataError, Dataset, Id, Problem
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from varifocal.data.labels import Labels
-from varifocal.data.tree import Tree, read_text, split_named, stem
+from varifocal.data.names import split_named, stem
+from varifocal.data.tree import Tree, read_text
 from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset
 
 # The usual names of each column, the likeliest first, without case or punctuation.

@@ -9,7 +9,9 @@ from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, i
 
 from varifocal.data.images import SUFFIXES as IMAGE_SUFFIXES
 from varifocal.data.labels import Labels
-from varifocal.data.tree import Tree, best_ranked, key, listed, read_text, split_named, stem
+from varifocal.data.lookup import best_ranked
+from varifocal.data.names import key, listed, split_named, stem
+from varifocal.data.tree import Tree, read_text
 from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset, Problem
 
 CORNERS = "xmin", "ymin", "xmax", "ymax"

@@ -17,7 +17,8 @@ from numpy import ndarray
 
 from varifocal.data.formats import yolo_layout as layout
 from varifocal.data.labels import Labels
-from varifocal.data.tree import Tree, key, listed, read_text, stem
+from varifocal.data.names import key, listed, stem
+from varifocal.data.tree import Tree, read_text
 from varifocal.records import CROWD, ORDINARY, DataError, Dataset, Problem
 
 MAX_CLASSES = 100_000

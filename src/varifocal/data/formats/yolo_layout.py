@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 
 from varifocal.data.images import SUFFIXES
-from varifocal.data.tree import Tree, key, listed, read_text, split_named, stem
+from varifocal.data.names import key, listed, split_named, stem
+from varifocal.data.tree import Tree, read_text
 from varifocal.records import DataError, Problem
 
 NAME_FILES = *(f"{os.sep}{name}.txt" for name in ("classes", "labels", "names")), ".names", ".labels"
