@@ -51,7 +51,7 @@ def demo(
     out: Annotated[Path, Option(help="A new folder for the run.")] = Path("demo"),
     minutes: Annotated[float, Option(help="Time to train for.")] = 1.25,
 ) -> None:
-    """Make up a data set, then train, evaluate and draw detections, with no network."""
+    """Train, score and draw on a made-up data set, offline."""
     from varifocal.demo import run_demo
 
     _print_figures(run_demo(out, minutes))
@@ -129,7 +129,7 @@ def compare(
     report: Annotated[bool, Option(help="Write each run's report.html.")] = False,
     **options: Any,
 ) -> None:
-    """Train several models or losses on equal terms, and say which differences are real."""
+    """Train models or losses on equal terms, and rank them."""
     chosen: dict[str, Any] = {"models": models, "losses": losses, "switches": switches, "seeds": seeds}
     varifocal.compare(data, out=out, split=split, report=report, **chosen, **options)
     if os.environ.get("RANK", "0") == "0":

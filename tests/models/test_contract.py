@@ -165,3 +165,9 @@ def test_centernet_finds_the_best_peaks_of_all_its_many_classes():
     found, places = centernet._peaks(keypoints, 0, 6, 7), is_peak.nonzero()[best]
     assert torch.equal(found.scores, expected.sigmoid()) and torch.equal(found.labels, places[:, 0])
     assert torch.equal(found.points, places[:, [2, 1]].float() * centernet.STRIDE)
+
+
+@pytest.mark.parametrize("backbone", ["levit_128s", "inception_v3"])  # one image size; maps off the strides' grid
+def test_an_unfit_backbone_is_refused(backbone):
+    with pytest.raises(ValueError, match=f"{backbone} cannot serve as a backbone"):
+        varifocal.create(backbone=backbone, num_classes=1, pretrained=False)

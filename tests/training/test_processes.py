@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 import torch
 from helpers import ROOT, assert_near, python, random_boxes
 
@@ -30,6 +31,8 @@ def gradients(processes, model, loss, counts):
 
 
 def torchrun(*arguments):
+    if sys.platform == "win32":
+        pytest.skip("torchrun asks for libuv, which PyTorch's Windows build lacks")
     options = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return python(

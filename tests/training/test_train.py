@@ -59,7 +59,10 @@ def test_the_test_split_is_not_read_and_damaged_images_are_skipped(shapes, tmp_p
         path = data / f"images/{split}/0001.jpg"
         path.write_bytes(path.read_bytes()[:-2000])
     varifocal.train(data, out=tmp_path / "run", epochs=2, **TINY)
-    assert capsys.readouterr().err.count("train/0001.jpg") == 1 and metrics(tmp_path / "run")["best"]["images"] == 5
+    assert (
+        capsys.readouterr().err.count(str(data / "images/train/0001.jpg")) == 1
+        and metrics(tmp_path / "run")["best"]["images"] == 5
+    )
 
 
 def test_an_image_in_val_is_not_trained_on(shapes, tmp_path, capsys):

@@ -52,9 +52,8 @@ class ImageLookup:
         if not (matches := self._images.get(base)):
             return None
         if len(matches) > FEW_FOLDERS:  # each film's frames have the same names, and ranking them all is quadratic
-            matches = (
-                self._related(base, [*folders.split("/"), *near.removeprefix(self.prefix).split(os.sep)]) or matches
-            )
+            names = [*folders.split("/"), *near.removeprefix(self.prefix).split(os.sep)]
+            matches = self._related(base, names) or matches
         question = folders, near, split, tuple(dict.fromkeys(folder for folder, _ in matches))
         if question not in self._choices:
             self._choices[question] = self._likeliest_folder(*question, f"{source}: {written}")

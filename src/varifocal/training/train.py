@@ -104,7 +104,7 @@ def _learn(loop: Loop, data: str | os.PathLike[str]) -> None:
             if interruption.signal:
                 loop.processes.say(f"saved at step {loop.history.step}; add --resume to continue")
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise
         if loop.processes.writes and not loop.history.step:  # nothing was learnt, so free the folder for a retry
             for name in run_folder.SETTINGS, run_folder.METRICS, run_folder.CHECKPOINT:
