@@ -95,7 +95,8 @@ def build(kernel, types, **constants):
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
     assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32)).asm["cubin"]
 
-for name, count in dict(focal=3, varifocal=4, quality_focal=1, matchability=2, gaussian_focal=2).items():
+counts = dict(cross_entropy=3, focal=3, varifocal=4, quality_focal=1, matchability=2, gaussian_focal=2)
+for name, count in counts.items():
     types = dict(params=("fp32",) * count, labels="*i64", count="i32", classes="i32")
     for squared, absent in (True, ["dense"]), (False, ["labels", "quality", "weight", "slopes"]):
         formula = pointwise_triton.bind(getattr(formulas, name), squared)

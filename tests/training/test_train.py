@@ -109,6 +109,24 @@ def test_minutes_bound_the_run_and_carry_over_a_resume(shapes, tmp_path, monkeyp
     assert 27 <= metrics(tmp_path)["step"] <= 30 and metrics(tmp_path)["seconds"] <= 60
 
 
+def test_slow_validations_do_not_follow_each_other_with_nothing_learnt(shapes, tmp_path, monkeypatch):
+    clock = [0.0]
+
+    def taking(seconds, function):
+        def timed(*arguments):
+            clock[0] += seconds
+            return function(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(loop.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(learner.Learner, "step", taking(1, learner.Learner.step))
+    monkeypatch.setattr(loop, "detect", taking(10, loop.detect))
+    varifocal.train(shapes, out=tmp_path, minutes=1, **TINY)
+    steps = [each["step"] for each in metrics(tmp_path)["validations"]]
+    assert len(set(steps[:-1])) == len(steps) - 1 and metrics(tmp_path)["seconds"] <= 60
+
+
 @pytest.mark.parametrize("model", ["vfnet-lite", "retinanet", "yolov3", "centernet"])
 def test_fine_tuning_carries_class_rows_over_by_name(shapes, tmp_path, model):
     old = varifocal.train(shapes, out=tmp_path / "old", model=model, steps=3, **TINY)

@@ -9,6 +9,14 @@ from torch import Tensor
 from varifocal.kernels.pointwise_torch import Params, exp, log, logistic, nonzero, power, where
 
 
+def cross_entropy(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
+    _, alpha_1, alpha_0 = params
+    p, not_p, loss_1, loss_0 = logistic(x)
+    not_q = 1.0 - q
+    weight = q * alpha_1 + not_q * alpha_0
+    return weight * (q * loss_1 + not_q * loss_0), weight * (not_q * p - q * not_p)
+
+
 def focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
     gamma, alpha_1, alpha_0 = params
     p, not_p, loss_1, loss_0 = logistic(x)

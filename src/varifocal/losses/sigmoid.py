@@ -35,7 +35,8 @@ def sigmoid_focal_loss(
         raise ValueError(f"alpha must lie in [0, 1], or be -1 for no weighting, not {alpha}")
     alphas = (1.0, 1.0) if alpha == -1 else (float(alpha), 1.0 - alpha)
     params = non_negative("gamma", gamma), *alphas
-    return pointwise_loss(formulas.focal, params, inputs, targets, reduction, None, weight)
+    formula = formulas.focal if gamma else formulas.cross_entropy  # the same, without the cost of a power
+    return pointwise_loss(formula, params, inputs, targets, reduction, None, weight)
 
 
 def sigmoid_cross_entropy(
