@@ -39,7 +39,7 @@ def test_predict_skips_a_bad_file_and_fails_at_the_end(run, trained, tmp_path):
     code, output = run(
         "predict", trained, write(tmp_path / "a.jpg", "x"), trained / "data/images/test", "--out", tmp_path
     )
-    assert "could not read 1" in code and "in 24 images" in output
+    assert "could not read or draw 1" in code and "in 24 images" in output
 
 
 def test_bad_input_gets_one_line_and_no_traceback(run, shapes, tmp_path):

@@ -166,7 +166,7 @@ def predict(
     summary = varifocal.predict(**locals())
     print(f"{summary.detections} detections in {summary.images} images, written to {out}")
     if summary.skipped:
-        sys.exit(f"error: could not read {len(summary.skipped)} of the sources")
+        sys.exit(f"error: could not read or draw {len(summary.skipped)} of the sources")
 
 
 @app.command()

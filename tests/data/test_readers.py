@@ -151,6 +151,11 @@ def test_frames_of_one_name_keep_their_own_labels(tmp_path, films, layout):
     assert sorted(labelled) == sorted(names) and split.paths == [str(tmp_path / images.format(n)) for n in labelled]
 
 
+def test_a_listed_frame_without_labels_is_background(tmp_path):
+    files = {"Annotations/x/1.xml": voc("1.jpg"), "ImageSets/Main/train.txt": "x/1\nJPEGImages/y/1.jpg"}
+    assert contents(build(tmp_path, files | each_split("xy", {"JPEGImages/{}/1.jpg": None}))) == {"train": [BOXES, []]}
+
+
 def test_a_file_of_everything_does_not_bring_the_test_images_into_training(tmp_path):
     both = table("a.jpg") + table("b.jpg").split("\n", 1)[1]
     build(tmp_path, {"a.jpg": None, "b.jpg": None, "all.csv": both, "test.csv": table("b.jpg")})

@@ -104,6 +104,18 @@ def test_video(detector, photo, tmp_path, rate):
     assert cv2.VideoCapture(str(tmp_path / "out/images/film.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 30
 
 
+def test_a_film_that_cannot_be_drawn_keeps_its_detections(detector, photo, tmp_path):
+    film = cv2.VideoWriter(str(path := tmp_path / "film.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 5, (192, 128))
+    for _ in range(3):
+        film.write(cv2.imread(str(photo)))
+    film.release()
+    varifocal.predict(detector, photo, out=tmp_path / "out")
+    (tmp_path / "out/images/film.mp4").mkdir()
+    (message,) = varifocal.predict(detector, path, out=tmp_path / "out").skipped
+    entries = json.loads((tmp_path / "out/detections.json").read_text())
+    assert "film.mp4: cannot write" in message and {entry["frame"] for entry in entries} == {0, 1, 2}
+
+
 def test_a_film_shot_upright_is_turned(detector, tmp_path):
     film = cv2.VideoWriter(str(path := tmp_path / "phone.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 5, (640, 320))
     film.write(np.zeros((320, 640, 3), np.uint8))

@@ -34,7 +34,7 @@ DETECTIONS, COCO_RESULTS = "detections.json", "coco_results.json"
 class Summary:
     images: int = 0  # frames included
     detections: int = 0
-    skipped: list[str] = field(default_factory=list)  # a message for each file that could not be read
+    skipped: list[str] = field(default_factory=list)  # a message for each file that could not be read or drawn
 
     def skip(self, error: DataError) -> None:
         say(f"skipped {error}")
@@ -68,11 +68,9 @@ def predict(
     _claim(out, paths, [name for name, wanted in outputs.items() if wanted])
     with ExitStack() as stack:
         writer = _Writer(detector, out, stack, summary, coco=coco, yolo=yolo)
-        stills = stack.enter_context(
-            closing(_predict_all(detector, paths, writer, draw, threshold=threshold, tile=tile))
-        )
-        for _ in prefetched(writer.draw, stills, DECODERS, ahead=DECODERS):
-            pass
+        with closing(_predict_all(detector, paths, writer, draw, threshold=threshold, tile=tile)) as stills:
+            for _ in prefetched(writer.draw, stills, DECODERS, ahead=DECODERS):
+                pass
     return summary
 
 
@@ -138,9 +136,10 @@ def _predict_video(detector: Detector, path: str, name: str, writer: "_Writer", 
                 image = drawn(picture, found).image
                 target = str(writer.folder("images") / f"{name}.mp4")
                 film = film or cv2.VideoWriter(target, cv2.VideoWriter.fourcc(*"mp4v"), video.rate, image.size)
-                if not film.isOpened():  # OpenCV raises nothing
-                    raise OSError(f"{target}: cannot write the video; --no-draw goes without it")
-                film.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
+                if draw := film.isOpened():  # OpenCV raises nothing
+                    film.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
+                else:
+                    writer.summary.skip(DataError(f"{target}: cannot write the drawn video"))
     finally:
         if film:
             film.release()
@@ -201,5 +200,9 @@ class _Writer:
 
     def draw(self, still: tuple[Detections, str, str]) -> None:
         found, path, name = still
-        picture = read_image(path, self.card.preprocessing.levels, long_side=DRAWN_SIDES[1])
-        drawn(picture, found).image.save(self.folder("images") / f"{name}.jpg", quality=90)
+        try:
+            picture = read_image(path, self.card.preprocessing.levels, long_side=DRAWN_SIDES[1])
+        except DataError as error:  # it has changed since it was first read
+            self.summary.skip(error)
+        else:
+            drawn(picture, found).image.save(self.folder("images") / f"{name}.jpg", quality=90)

@@ -77,10 +77,12 @@ def _members(tree: Tree, image_set: str, split: str | None, files: list[str]) ->
     for path in files:
         for tail in _tails(path.removeprefix(home)[: -len(".xml")]) if path.startswith(home) else ():
             by_tail[tail].append(path)
-    members = []
+    members, films = [], {_folder_name(path) for path in tree.files(*IMAGE_SUFFIXES)}
     for name in filter(None, map(str.strip, read_text(image_set).splitlines())):
         tails = chain.from_iterable(zip(_tails(name), _tails(os.path.splitext(name)[0])))
         paths = next(filter(None, map(by_tail.get, tails)), [])
+        if (film := _folder_name(name)) in films:  # a frame with no XML file must not take another film's
+            paths = [path for path in paths if _folder_name(path) == film or _folder_name(path) not in films]
         if len(paths) > 1:
             folders = {path: os.path.dirname(path) for path in paths}
             usual = key(home + "annotations")
@@ -89,6 +91,10 @@ def _members(tree: Tree, image_set: str, split: str | None, files: list[str]) ->
             raise DataError(f"{image_set}: {name} could be {listed(paths)}; give its folder, or move one away")
         members.append((name, paths[0] if paths else None))
     return members
+
+
+def _folder_name(path: str) -> str:
+    return key(os.path.basename(os.path.dirname(path.replace("\\", "/"))))
 
 
 def _tails(path: str) -> list[str]:
