@@ -148,5 +148,5 @@ if __name__ == "__main__":
     heading("Other operators", "Function", "Beside", "Small, ms", "Ratio", "Large, ms", "Ratio")
     for pairs in loss_pairs, other_pairs:
         for (name, peer, small), (_, _, large) in zip(pairs(False), pairs(True)):
-            times = race(small, "cpu", seconds=0.3), race(large, "cpu", seconds=0.3, rounds=3)
+            times = race(small, "cpu", rounds=15), race(large, "cpu", seconds=0.3, rounds=3)
             row(f"`{name}`", peer, *(cell for ours, theirs in times for cell in (ours, ratio(theirs, ours))))

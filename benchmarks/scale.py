@@ -167,7 +167,8 @@ def time_commands(scratch):
     heading("Commands on 300 small pictures, from start to exit", "Command", "Seconds")
     run = partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
     torch.save(fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict(), scratch / "fcos.pth")
-    row("The floor for those that need PyTorch: `import timm`", seconds(run, [sys.executable, "-c", "import timm"]))
+    floor = min(seconds(run, [sys.executable, "-c", "import timm"]) for _ in range(2))  # the first fills the disk cache
+    row("The floor for those that need PyTorch: `import timm`", floor)
     for line in (
         "--help",
         "check data",

@@ -12,7 +12,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from varifocal.kernels import float32_math
 from varifocal.kernels.float32_math import exp, log, nonzero, total_of
 from varifocal.kernels.jit import cpu_inline, cpu_kernel
 from varifocal.kernels.pointwise_numba import BLOCK, MIN_PER_THREAD, compiled, flat
@@ -41,7 +40,6 @@ def _loop(
     stop: int,
 ) -> int:
     """Evaluate rows start..stop and count the bad labels. Arrays are flat; `factors` and `slopes` may be empty."""
-    float32_math.use_widest_vectors()  # type: ignore[call-arg]
     block_rows, width = max(1, BLOCK // classes), np.uint64(classes)
     spare, per_row = np.empty(block_rows * classes, np.float32), np.zeros((4, block_rows), np.float32)
     tops, true, rest, pulls = per_row[0], per_row[1], per_row[2], per_row[3]

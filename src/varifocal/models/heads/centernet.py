@@ -55,8 +55,11 @@ class CenterNetHead(DenseHead):
     def forward(self, maps: Sequence[Tensor]) -> Raw:
         keypoints = []
         for branch, output in zip(self.branches, self.outputs):
-            values = joined([output(branch(maps[0]))], 3 + self.classes)
-            keypoints.append(Keypoints(values[..., 3:], values[..., :2], values[..., 2]))
+            # One split, as each slice's gradient would be as large as all the classes.
+            offsets, embeddings, logits = joined([output(branch(maps[0]))], 3 + self.classes).split(
+                [2, 1, self.classes], 2
+            )
+            keypoints.append(Keypoints(logits, offsets, embeddings[..., 0]))
         return Raw(keypoints, Grid(maps, self.strides))
 
     def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
@@ -74,7 +77,7 @@ class CenterNetHead(DenseHead):
             heatmap = _heatmap((batch, height, width, self.classes), truth, cells, radii, divisor)
             counted = weight.flatten().index_fill(0, places, 1).view_as(weight)
             total = gaussian_focal_loss(predicted.logits, heatmap, reduction="sum", weight=counted)
-            heat.append(total / normaliser(heatmap == 1))
+            heat.append(total / normaliser(torch.ones_like((places * self.classes + truth.labels).unique())))
             offset.append(functional.smooth_l1_loss(at(predicted.offsets, places), points - cells, reduction="sum"))
             embeddings.append(at(predicted.embeddings, places))
         pull, push = _grouping(embeddings[0], embeddings[1], truth)
@@ -114,12 +117,13 @@ class _Peaks(NamedTuple):
 def _peaks(keypoints: Keypoints, image: int, height: int, width: int) -> _Peaks:
     # Each class's highest value is a peak, so only the best classes can have one of the best peaks.
     classes = keypoints.logits[image].amax(0).topk(min(PEAKS, keypoints.logits.shape[2])).indices.sort().values
-    maps = keypoints.logits[image].index_select(1, classes).T.reshape(1, -1, height, width)
-    maxima = maps.masked_fill(maps < functional.max_pool2d(maps, 3, 1, 1), -torch.inf).flatten()
+    maps = keypoints.logits[image].index_select(1, classes).view(1, height, width, -1)
+    highest = functional.max_pool2d(maps.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1)  # channels-last is faster
+    maxima = maps.masked_fill(maps < highest, -torch.inf).flatten()
     logits, best = maxima.topk(min(PEAKS, len(maxima)))
-    cells = best % (height * width)
+    cells = best // len(classes)
     points = (torch.stack([cells % width, cells // width], 1) + keypoints.offsets[image, cells]) * STRIDE
-    return _Peaks(points, logits.sigmoid(), classes[best // (height * width)], keypoints.embeddings[image, cells])
+    return _Peaks(points, logits.sigmoid(), classes[best % len(classes)], keypoints.embeddings[image, cells])
 
 
 def _radii(sizes: Tensor, overlap: float = 0.7) -> Tensor:
