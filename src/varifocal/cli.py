@@ -251,7 +251,7 @@ def _print_check(result: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    # Importing torch and timm makes a million lasting objects. Searching them for cycles, then and at exit, would
+    # Importing torch and timm makes a great many lasting objects. Searching them for cycles, then and at exit, would
     # add half as much again to the time that it takes.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

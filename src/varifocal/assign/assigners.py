@@ -108,7 +108,8 @@ def task_aligned(
     `logits` is [B, N, C] and `predicted` is [B, N, 4]. With `inside_first`, only points inside the box compete
     for the `top_k` places, which is also much cheaper.
     """
-    points, sides = boxes.centres(anchors), predicted.permute(2, 0, 1).contiguous()
+    points = boxes.centres(anchors)
+    sides = () if inside_first else predicted.permute(2, 0, 1).contiguous()
 
     def touching(own: Tensor, images: Tensor) -> Tensor:
         """No other prediction has an IoU above 0."""

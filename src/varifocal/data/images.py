@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
+from os.path import splitext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,10 @@ class Header(NamedTuple):
 class Picture(NamedTuple):
     pixels: ndarray  # [H, W, 3], uint8 RGB, upright; perhaps decoded at a fraction of `size`
     size: tuple[int, int]
+
+
+def is_image(name: str) -> bool:
+    return splitext(name)[1].lower() in SUFFIXES
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, indent, tostring
 
-from varifocal.data.images import SUFFIXES as IMAGE_SUFFIXES
+from varifocal.data.images import is_image
 from varifocal.data.labels import Labels
 from varifocal.data.lookup import best_ranked
 from varifocal.data.names import key, listed, split_named, stem
@@ -77,7 +77,8 @@ def _members(tree: Tree, image_set: str, split: str | None, files: list[str]) ->
     for path in files:
         for tail in _tails(path.removeprefix(home)[: -len(".xml")]) if path.startswith(home) else ():
             by_tail[tail].append(path)
-    members, films = [], {_folder_name(path) for path in tree.files(*IMAGE_SUFFIXES)}
+    films = {key(os.path.basename(folder)) for folder, names in tree.folders.items() if any(map(is_image, names))}
+    members = []
     for name in filter(None, map(str.strip, read_text(image_set).splitlines())):
         tails = chain.from_iterable(zip(_tails(name), _tails(os.path.splitext(name)[0])))
         paths = next(filter(None, map(by_tail.get, tails)), [])
@@ -103,8 +104,7 @@ def _tails(path: str) -> list[str]:
 
 
 def _read_file(tree: Tree, path: str, labels: Labels) -> None:
-    with open(path, "rb", buffering=0) as file:
-        contents = file.read().lstrip()
+    contents = Path(path).read_bytes().lstrip()
     if b"<!ENTITY" in contents.replace(b"\0", b""):  # the zeros are UTF-16's
         raise DataError(f"{path}: it declares XML entities, which are not expanded")
     try:
@@ -137,7 +137,7 @@ def _read_file(tree: Tree, path: str, labels: Labels) -> None:
 def _report_unlabelled(tree: Tree, labelled: set[str]) -> None:
     for folder in sorted({os.path.dirname(path) for path in labelled} & tree.folders.keys()):
         for path in (os.path.join(folder, name) for name in tree.folders[folder]):
-            if os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and path not in labelled:
+            if is_image(path) and path not in labelled:
                 tree.problems.append(Problem("unlabelled image", path, "left out: it has no XML file"))
 
 

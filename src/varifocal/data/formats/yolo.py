@@ -16,6 +16,7 @@ import yaml
 from numpy import ndarray
 
 from varifocal.data.formats import yolo_layout as layout
+from varifocal.data.images import is_image
 from varifocal.data.labels import Labels
 from varifocal.data.names import key, listed, stem
 from varifocal.data.tree import Tree, read_text
@@ -71,7 +72,7 @@ def _images_to_read(tree: Tree, settings: Any, label_files: LabelFiles) -> dict[
     splits: dict[str, str | None] = {f"{split} images": split for split in declared}
     placed = {image for images in declared.values() for image in images}
     for folder, names in [] if tree.lone and not settings else tree.folders.items():
-        images = sorted({os.path.join(folder, name) for name in names if layout.is_image(name)} - placed)
+        images = sorted({os.path.join(folder, name) for name in names if is_image(name)} - placed)
         split = tree.split_of(folder)
         if not images or not (folder + os.sep).startswith(tree.prefix):
             continue
@@ -116,7 +117,7 @@ def _report_orphans(tree: Tree, parts: list[Labels], label_files: LabelFiles) ->
 
 
 def _label_names(folder: str) -> set[str]:
-    return {key(stem(name)) + ".txt" for name in os.listdir(folder) if layout.is_image(name)}
+    return {key(stem(name)) + ".txt" for name in os.listdir(folder) if is_image(name)}
 
 
 def _rows(path: str, classes: dict[int, int], has_keypoints: bool) -> Iterator[tuple[int, tuple[float, ...]]]:

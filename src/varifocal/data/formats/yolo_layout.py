@@ -6,16 +6,12 @@ from typing import Any
 
 import yaml
 
-from varifocal.data.images import SUFFIXES
+from varifocal.data.images import is_image
 from varifocal.data.names import key, listed, split_named, stem
 from varifocal.data.tree import Tree, read_text
 from varifocal.records import DataError, Problem
 
 NAME_FILES = *(f"{os.sep}{name}.txt" for name in ("classes", "labels", "names")), ".names", ".labels"
-
-
-def is_image(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in SUFFIXES
 
 
 def lines_of(path: str) -> list[str]:
