@@ -25,10 +25,10 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 import varifocal
+from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.scored import Scored
 from varifocal.inference.preprocessing import normalised, prepare
-from varifocal.records import Detections
 from varifocal.training.batches import Batches
 
 BATCH, RATE, MARKS = 4, 4e-4, (0.2, 0.4, 0.6, 0.8, 1)

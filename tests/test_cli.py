@@ -58,4 +58,6 @@ def test_help_is_complete(run):
     text = "".join(run("train", "--help")[1].split())
     assert all(name in text for name in [*MODELS, *CLASS_LOSSES])
     others = {"data", "out", "resume", "config", "report", "device"}
-    assert inspect.signature(cli.train).parameters.keys() - others <= {field.name for field in fields(Settings)}
+    assert inspect.signature(cli.training.train).parameters.keys() - others <= {
+        field.name for field in fields(Settings)
+    }

@@ -8,20 +8,21 @@ if TYPE_CHECKING:
     from varifocal.data.checks import check
     from varifocal.data.conversion import convert
     from varifocal.data.loading import load_dataset
+    from varifocal.detections import Detections
     from varifocal.inference.detector import Detector
     from varifocal.inference.export import export
     from varifocal.inference.importing import import_checkpoint
     from varifocal.inference.loading import load
     from varifocal.inference.predict_files import predict
     from varifocal.models.network import create
-    from varifocal.records import DataError, Detections
+    from varifocal.records import DataError
     from varifocal.scoring import evaluate
     from varifocal.training.train import train
 
 # Each name is imported on first use, so that the losses and the data commands start without the rest.
 _HOMES = {
     "DataError": "records",
-    "Detections": "records",
+    "Detections": "detections",
     "Detector": "inference.detector",
     "check": "data.checks",
     "compare": "comparison.trials",

@@ -26,21 +26,6 @@ class Problem(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Detections:
-    """What was found in one image, by falling score."""
-
-    boxes: ndarray  # [n, 4]
-    scores: ndarray  # [n]
-    labels: ndarray  # [n], indices into the detector's classes
-    names: list[str]  # [n]
-    probabilities: ndarray  # [n], the chance that each is right; NaN if the model is not calibrated
-    image_size: tuple[int, int]  # width and height
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-
-@dataclass(frozen=True, eq=False)
 class Split:
     """Images and their boxes as a few columns, which keeps millions of boxes small."""
 
@@ -63,12 +48,12 @@ class Split:
     def box_images(self) -> ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def sample(self, count: int) -> "Split":
+    def sample(self, count: int) -> Split:
         """The same `count` images each time, at least one of them with a box if any has one."""
         order = np.random.default_rng(0).permutation(len(self))
         return self.subset(np.sort(np.roll(order, -np.argmax(np.diff(self.starts)[order] > 0))[:count]))
 
-    def subset(self, images: Sequence[int] | ndarray) -> "Split":
+    def subset(self, images: Sequence[int] | ndarray) -> Split:
         images = np.asarray(images, np.int64)
         counts = np.diff(self.starts)[images]
         starts = np.concatenate([[0], counts.cumsum()])

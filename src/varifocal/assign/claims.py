@@ -34,7 +34,7 @@ class Truth(NamedTuple):
         *,
         extents: Tensor | None = None,
         crowds: Sequence[Tensor] | None = None,
-    ) -> "Truth":
+    ) -> Truth:
         """Join one `[n, 4]` tensor of boxes and one `[n]` tensor of labels per image."""
         if not boxes or [tuple(b.shape) for b in boxes] != [(len(each), 4) for each in labels]:
             raise ValueError("each image needs boxes of shape [n, 4] and labels of shape [n]")
@@ -47,7 +47,7 @@ class Truth(NamedTuple):
         extents = corners.new_full((len(boxes), 2), torch.inf) if extents is None else extents
         return cls(corners, torch.cat(list(labels)).long(), images, extents, *joined(crowds or [corners[:0]]))
 
-    def to(self, device: torch.device | str) -> "Truth":
+    def to(self, device: torch.device | str) -> Truth:
         return Truth(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 

@@ -56,7 +56,7 @@ def table(results: Runs) -> str:
         rows.append([name, *figures, f"{100 * (np.mean(own) - np.mean(best)):+.1f}, {verdict}" if place else "best"])
     widths = [max(map(len, column)) for column in zip(*rows)]
     rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths, strict=False)) + " |" for row in rows)
 
 
 def write_summary(results: Runs, folder: Path) -> None:

@@ -72,7 +72,7 @@ class ImageLookup:
         self, written: str, near: str, split: str | None, folders: tuple[str, ...], subject: str
     ) -> str | None:
         def shared(a: list[str], b: list[str]) -> int:
-            return sum(1 for _ in takewhile(bool, map(str.__eq__, a, b)))
+            return sum(1 for _ in takewhile(bool, map(str.__eq__, a, b, strict=False)))
 
         ranks, beside = {}, key(near).split(os.sep)
         for folder in folders:

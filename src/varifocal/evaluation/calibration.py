@@ -24,7 +24,7 @@ def calibrate(split: Split, found: Scored, classes: int) -> Calibration | None:
     if not right.any():
         return None
     objects = np.bincount(split.labels[split.kinds == ORDINARY], minlength=classes)
-    pooled_threshold = best_threshold(found.scores, right, objects.sum(), DEFAULT_THRESHOLD)
+    pooled_threshold = best_threshold(found.scores, right, int(objects.sum()), DEFAULT_THRESHOLD)
     pooled_curve = _curve(found.scores, right, _KNOTS, 1e-3)
     thresholds, curves = [], []
     for label in range(classes):

@@ -13,13 +13,14 @@ from varifocal.data import load_dataset
 from varifocal.data.checks import has_pictures
 from varifocal.data.holdout import fingerprints
 from varifocal.data.names import listed, split_named
+from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.calibration import at_thresholds
 from varifocal.evaluation.results_file import from_results
 from varifocal.evaluation.scored import Scored, detection_limit
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import Model, load
-from varifocal.records import ORDINARY, DataError, Dataset, Detections, Split
+from varifocal.records import ORDINARY, DataError, Dataset, Split
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from varifocal.records import Detections, Split
+from varifocal.detections import Detections
+from varifocal.records import Split
 
 
 class Scored(NamedTuple):
@@ -20,15 +21,15 @@ class Scored(NamedTuple):
     probabilities: ndarray
 
     @classmethod
-    def of(cls, found: Sequence[Detections]) -> "Scored":
+    def of(cls, found: Sequence[Detections]) -> Scored:
         images = np.repeat(np.arange(len(found)), [len(each) for each in found])
         boxes, scores, labels, chances = (np.concatenate([getattr(f, name) for f in found]) for name in cls._fields[1:])
         return cls(images, boxes.astype(np.float64), scores.astype(np.float64), labels, chances)
 
-    def where(self, rows: ndarray | slice) -> "Scored":
+    def where(self, rows: ndarray | slice) -> Scored:
         return Scored(*(column[rows] for column in self))
 
-    def sorted(self) -> "Scored":
+    def sorted(self) -> Scored:
         return self.where(np.lexsort((-self.scores, self.images)))
 
     def rows(self, image: int) -> slice:

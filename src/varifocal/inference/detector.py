@@ -8,11 +8,12 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.data.images import Picture
+from varifocal.detections import Detections
 from varifocal.inference import tiling
 from varifocal.inference.card import Card
 from varifocal.inference.preprocessing import Prepared, Source, padded_shape, prepare, to_picture
 from varifocal.prefetch import CORES, prefetched
-from varifocal.records import DataError, Detections
+from varifocal.records import DataError
 
 if TYPE_CHECKING:
     from varifocal.models.network import Network

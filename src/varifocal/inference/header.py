@@ -1,7 +1,7 @@
 """The JSON that says what a model, a checkpoint or an exported file holds."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -9,7 +9,6 @@ from varifocal.records import DataError
 
 FORMAT_VERSION = 1
 KEY = "varifocal"  # in the file's metadata
-T = TypeVar("T")
 
 
 class _Envelope(msgspec.Struct):
@@ -21,7 +20,7 @@ def encode(kind: str, contents: dict[str, Any]) -> str:
     return msgspec.json.encode({"format_version": FORMAT_VERSION, "kind": kind} | contents).decode()
 
 
-def decode(path: Path, text: str | None, kind: str, schema: type[T]) -> T:
+def decode[T](path: Path, text: str | None, kind: str, schema: type[T]) -> T:
     if text is None:
         hint = "; `varifocal import` reads MMDetection's and torchvision's weights" if kind == "model" else ""
         raise DataError(f"{path}: not a varifocal {kind}{hint}")

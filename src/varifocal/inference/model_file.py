@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import safetensors
@@ -19,8 +19,6 @@ from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.network import Architecture, Network
 from varifocal.records import DataError
 
-T = TypeVar("T")
-
 
 class _Model(msgspec.Struct):
     architecture: Architecture
@@ -34,7 +32,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], kind: str, contents: d
     files.write(path, safetensors.torch.save(packed, {header.KEY: header.encode(kind, contents)}))
 
 
-def read_tensors(path: Path, kind: str, schema: type[T]) -> tuple[dict[str, Tensor], T]:
+def read_tensors[T](path: Path, kind: str, schema: type[T]) -> tuple[dict[str, Tensor], T]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             contents = header.decode(path, (file.metadata() or {}).get(header.KEY), kind, schema)

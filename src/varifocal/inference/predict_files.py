@@ -19,12 +19,13 @@ from varifocal.data.formats.coco import Result
 from varifocal.data.formats.yolo import format_rows
 from varifocal.data.images import Picture, read_image
 from varifocal.data.tree import OUTPUT_LIST, own_outputs
+from varifocal.detections import Detections
 from varifocal.drawing import Sketch, colour_of
 from varifocal.inference.detector import DECODERS, Detector
 from varifocal.inference.loading import Model, load
 from varifocal.inference.sources import Video, expand, is_video
 from varifocal.prefetch import prefetched
-from varifocal.records import DataError, Detections
+from varifocal.records import DataError
 
 DRAWN_SIDES = 480, 4096  # a drawn picture's long side is brought within these
 DETECTIONS, COCO_RESULTS = "detections.json", "coco_results.json"
@@ -75,8 +76,8 @@ def predict(
 
 
 def _predict_all(
-    detector: Detector, paths: list[str], writer: "_Writer", draw: bool, **options: Any
-) -> Generator[tuple[Detections, str, str], None, None]:
+    detector: Detector, paths: list[str], writer: _Writer, draw: bool, **options: Any
+) -> Generator[tuple[Detections, str, str]]:
     """Yields each still image that is left to be drawn, with its path and its name."""
     stills, stems = detector.stream((path for path in paths if not is_video(path)), **options), files.UniqueStems()
     with progress_bar() as bar:
@@ -118,7 +119,7 @@ def _claim(out: Path, paths: list[str], outputs: list[str]) -> None:
     (out / OUTPUT_LIST).write_text(" ".join(sorted({*ours, *outputs})))
 
 
-def _predict_video(detector: Detector, path: str, name: str, writer: "_Writer", draw: bool, **options: Any) -> None:
+def _predict_video(detector: Detector, path: str, name: str, writer: _Writer, draw: bool, **options: Any) -> None:
     video, film = Video(path), None
     waiting: deque[Picture] = deque()
 

@@ -9,18 +9,15 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _importing_process = os.getpid()
 
 
-def map_ranges(task: Callable[[int, int], T], count: int, grain: int) -> list[T]:
+def map_ranges[T](task: Callable[[int, int], T], count: int, grain: int) -> list[T]:
     """Call `task(start, stop)` on one range of `count` items per thread, each of at least `grain` items.
 
     The ranges depend on the thread count alone, so results repeat bit for bit.

@@ -12,10 +12,10 @@ class _Step(NamedTuple):
     slopes: list[tuple[str, str]]  # each operand's name, and the value's slope with respect to it
 
 
-def _operation(value: str, *slopes: str) -> Callable[..., "Row"]:
+def _operation(value: str, *slopes: str) -> Callable[..., Row]:
     """A method, from expressions in the operands `{0}` and `{1}` and the result `{out}`."""
 
-    def record(*operands: Any) -> "Row":
+    def record(*operands: Any) -> Row:
         tape, width, names = operands[0].tape, len(operands[0].names), []
         columns = (each.names if isinstance(each, Row) else [repr(float(each))] * width for each in operands)
         for own in zip(*columns, strict=True):
@@ -26,7 +26,7 @@ def _operation(value: str, *slopes: str) -> Callable[..., "Row"]:
     return record
 
 
-def _extreme(beats: str) -> Callable[..., "Row"]:
+def _extreme(beats: str) -> Callable[..., Row]:
     """As in PyTorch, a NaN wins and a tie shares the gradient."""
     shares = (f"where({a} {beats} {b}, 1.0, where({a} == {b}, 0.5, 0.0))" for a, b in (("{0}", "{1}"), ("{1}", "{0}")))
     return _operation(f"where(({{0}} {beats} {{1}}) | ({{0}} != {{0}}), {{0}}, {{1}})", *shares)
@@ -52,13 +52,13 @@ class Row:
     atan = _operation("atan({0})", "1.0 / (1.0 + {0} * {0})")
     detach = _operation("{0}")
 
-    def __getitem__(self, index: tuple[Any, slice]) -> "Row":
+    def __getitem__(self, index: tuple[Any, slice]) -> Row:
         return Row(self.tape, self.names[index[-1]])
 
-    def unbind(self, _: int) -> list["Row"]:
+    def unbind(self, _: int) -> list[Row]:
         return [Row(self.tape, [name]) for name in self.names]
 
-    def sum(self, axis: int) -> "Row":
+    def sum(self, axis: int) -> Row:
         first, *others = self.unbind(axis)
         return sum(others, first)
 

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
 
 from varifocal import console
 from varifocal.devices import choose_device
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,14 +29,14 @@ class Processes:
         if self.writes:
             console.say(message)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
         distributed.all_gather_object(values, value)
         return values
 
-    def from_writer(self, value: T) -> T:
+    def from_writer[T](self, value: T) -> T:
         box = [value]
         if self.count > 1:
             distributed.broadcast_object_list(box)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, compress, repeat
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -19,7 +19,6 @@ from varifocal.data.names import listed, split_named, stem
 from varifocal.data.tree import Tree
 from varifocal.records import CROWD, DIFFICULT, DataError, Dataset, Id, Problem
 
-T = TypeVar("T")
 SUFFIXES = (".json",)
 
 
@@ -60,7 +59,7 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
     file_name: str | None = None
 
 
-def _decode(path: str, contents: bytes, kind: type[T]) -> T:
+def _decode[T](path: str, contents: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(contents.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
     except msgspec.ValidationError as error:

@@ -141,7 +141,7 @@ def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
             cells = re.split(r"[\s,]+", cells[0].strip("[]() "))
         if len(cells) != 4 or not name:
             raise DataError(f"{where}: {'bbox should hold x, y, width and height' if name else 'the class is missing'}")
-        a, b, c, d = map(number, [where] * 4, header.layout * 4, cells)
+        a, b, c, d = map(number, [where] * 4, header.layout * 4, cells, strict=False)
         if header.layout[0] == "cx":
             a, b = a - c / 2, b - d / 2
         crowd, difficult = (row.get(flag, "").lower() in ("1", "1.0", "true", "yes") for flag in ("crowd", "difficult"))

@@ -48,7 +48,7 @@ class Positives(NamedTuple):
     weights: Tensor | None = None  # [P], with mean 1
 
     @classmethod
-    def of(cls, matched: Tensor, truth: Truth, classes: int) -> "Positives":
+    def of(cls, matched: Tensor, truth: Truth, classes: int) -> Positives:
         places = (matched.view(-1) >= 0).nonzero()[:, 0]
         objects = at(matched, places)
         labels = torch.where(matched == IGNORED, losses.IGNORE, classes)
@@ -56,7 +56,7 @@ class Positives(NamedTuple):
         count = normaliser(torch.ones_like(places))
         return cls(places, places % matched.shape[1], objects, truth.boxes[objects], labels, count)
 
-    def balanced(self, truth: Truth, classes: int) -> "Positives":
+    def balanced(self, truth: Truth, classes: int) -> Positives:
         """Weighted so that a class counts as the root of its number of objects, and each of those alike."""
         class_sizes = summed_over_processes(truth.labels.bincount(minlength=classes))
         weights = 1 / (self.objects.bincount()[self.objects] * class_sizes[truth.labels[self.objects]].sqrt())
