@@ -1,5 +1,6 @@
 """The plain records that pass between layers. Boxes are `xyxy` in pixels of the upright original image."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,11 @@ from numpy import ndarray
 
 SPLITS = ("train", "val", "test")
 ORDINARY, DIFFICULT, CROWD = 0, 1, 2  # kinds of box
+FORMAT_NAMES = ("coco", "voc", "yolo", "csv", "labelme", "cvat", "label-studio", "jsonl")
+
 Id = int | str
+DataPath = str | os.PathLike[str]  # a folder, an annotation file or a layout file
+DataPaths = DataPath | Sequence[DataPath]
 
 
 class DataError(ValueError):
@@ -23,6 +28,16 @@ class Problem(NamedTuple):
     file: str
     message: str
     number: int = 1  # of the boxes or images concerned
+
+
+class Entry(NamedTuple):
+    """One line of a data set's account: things that were found, and what became of them."""
+
+    what: str  # "label file", "image", "column", "attribute", "shape" or "video"
+    name: str  # of the thing, or of the first of them
+    number: int
+    used: bool
+    reason: str  # what they were used as, or why they were ignored
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +92,19 @@ class Dataset:
     has_splits: bool  # false if all images are in one part, whatever that is called
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    account: list[Entry] = field(default_factory=list)
+
+    def totals(self) -> str:
+        """The account in one line, such as "used 3 label files, 120 images; ignored 2 columns"."""
+        clauses = []
+        for verb, used in ("used", True), ("ignored", False):
+            counts: Counter[str] = Counter()
+            for entry in self.account:
+                if entry.used == used:
+                    counts[entry.what] += entry.number
+            things = [f"{number} {what}{'s' * (number != 1)}" for what, number in counts.items()]
+            clauses.append(f"{verb} {', '.join(things) or 'nothing'}")
+        return "; ".join(clauses)
 
     def category_ids(self) -> list[Id]:
         """Each class's id in COCO files: the data's own, where its splits agree on them."""

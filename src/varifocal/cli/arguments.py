@@ -5,7 +5,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Data = Annotated[Path, Argument(metavar="DATA", help="A folder or an annotation file: COCO, VOC, YOLO or CSV.")]
+from varifocal.records import FORMAT_NAMES
+
+Data = Annotated[Path, Argument(metavar="DATA", help="A folder, an annotation file or a layout file.")]
+Datasets = Annotated[
+    list[Path],
+    Argument(
+        metavar="DATA...", help="A folder, an annotation file or a layout file. Several are merged by class name."
+    ),
+]
+Format = Annotated[
+    str | None,
+    Option("--format", metavar="NAME", help=f"The labels to read: {', '.join(FORMAT_NAMES)}. [default: those found]"),
+]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A .safetensors or .onnx file, a run folder, or a torchvision model.")
 ]

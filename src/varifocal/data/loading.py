@@ -10,16 +10,21 @@ from varifocal.data.formats import FORMATS
 from varifocal.data.labels import Labels
 from varifocal.data.names import listed, split_named
 from varifocal.data.tree import Tree
-from varifocal.records import SPLITS, DataError, Dataset, Problem
+from varifocal.records import SPLITS, DataError, DataPaths, Dataset, Problem
 
 
-def load_dataset(path: str | os.PathLike[str], *, with_test: bool = True, for_results: bool = False) -> Dataset:
+def load_dataset(
+    path: DataPaths, *, format: str | None = None, with_test: bool = True, for_results: bool = False
+) -> Dataset:
     """Read a folder or an annotation file in COCO, Pascal VOC, YOLO or CSV form.
 
     `for_results` is for scoring a results file: images need not exist, and COCO boxes stay as written.
     """
-    tree = Tree(Path(path), with_test)
-    name, parts = _read(tree)
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if len(paths) != 1:
+        raise ValueError("give one data set")
+    tree = Tree(Path(paths[0]), with_test)
+    name, parts = _read(tree, format)
     by_split, has_splits = _by_split(tree, parts)
     if has_splits and not with_test:
         by_split.pop("test", None)
@@ -45,8 +50,10 @@ def load_dataset(path: str | os.PathLike[str], *, with_test: bool = True, for_re
     return Dataset(Path(tree.root), name, classes, splits, has_splits, tree.problems, tree.notes)
 
 
-def _read(tree: Tree) -> tuple[str, list[Labels]]:
-    present = {name: files for name, reader in FORMATS.items() if (files := reader.sources(tree))}
+def _read(tree: Tree, format: str | None) -> tuple[str, list[Labels]]:
+    present = {
+        name: files for name, reader in FORMATS.items() if format in (None, name) and (files := reader.sources(tree))
+    }
     for name, files in present.items():
         if parts := [part for part in FORMATS[name].read(tree, files) if part.paths]:
             if others := [f"{other.upper()} ({tree.shown(present[other][0])})" for other in present if other != name]:
