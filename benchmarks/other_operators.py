@@ -104,7 +104,7 @@ def other_pairs(large):
     calls = [partial(assign.max_iou, nine, truth), lambda: match(torchvision.ops.box_iou(objects, nine))]
     yield "assign.max_iou", "torchvision", calls
     ranges = grid.per_location([(0, 64), (64, 128), (128, 256), (256, 512), (512, 1e9)])
-    predicted = boxes.around(grid.points(), 40 * torch.rand(1, len(squares), 4))
+    predicted = boxes.distance2bbox(grid.points(), 40 * torch.rand(1, len(squares), 4))
     logits, points, sizes = torch.randn(1, len(squares), 1), grid.points(), grid.level_sizes()
 
     def sides():

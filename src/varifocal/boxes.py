@@ -34,11 +34,14 @@ def enclosing_sizes(a: Tensor, b: Tensor) -> Tensor:
     return a[..., 2:].maximum(b[..., 2:]) - a[..., :2].minimum(b[..., :2])
 
 
-def around(points: Tensor, distances: Tensor) -> Tensor:
+def distance2bbox(points: Tensor, distances: Tensor) -> Tensor:
     """The boxes whose sides lie (left, top, right, bottom) from the (x, y) points."""
     return torch.cat([points - distances[..., :2], points + distances[..., 2:]], -1)
 
 
 def distances_to_sides(points: Tensor, boxes: Tensor) -> Tensor:
-    """The inverse of `around`; all four are positive for a point inside its box."""
+    """The inverse of `distance2bbox`; all four are positive for a point inside its box."""
     return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], -1)
+
+
+around = distance2bbox

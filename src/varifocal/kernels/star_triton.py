@@ -34,10 +34,13 @@ def kernel(
     """One tap of some cells: fill `columns`, or, given somewhere for gradients to go, pass `columns` back."""
     row, tap = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     real, down, across = row < count, tap // 3 - 1, tap % 3 - 1
+    # The tap's direction is spread over the rows, as Triton's interpreter turns a scalar mask into integers.
+    moves_y = tl.where(real, down, 0) != 0
+    moves_x = tl.where(real, across, 0) != 0
     cell = tl.load(cells + row, real, 0)
     y, x = cell // width % height, cell % width
-    top, fy = _split(y, down * tl.load(distances + row * 4 + 2 + down, real & (down != 0), 0.0), height)
-    left, fx = _split(x, across * tl.load(distances + row * 4 + 1 + across, real & (across != 0), 0.0), width)
+    top, fy = _split(y, down * tl.load(distances + row * 4 + 2 + down, moves_y, 0.0), height)
+    left, fx = _split(x, across * tl.load(distances + row * 4 + 1 + across, moves_x, 0.0), width)
     pull_x, pull_y = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     for first in tl.static_range(0, channels, CHANNELS):
         channel = first + tl.arange(0, CHANNELS)[None, :]
@@ -47,7 +50,7 @@ def kernel(
             for right in tl.static_range(2):
                 share_y, share_x = below * fy + (1 - below) * (1 - fy), right * fx + (1 - right) * (1 - fx)
                 on_map = (top + below >= 0) & (top + below < height) & (left + right >= 0) & (left + right < width)
-                read = in_tile & (on_map & (below <= down * down) & (right <= across * across))[:, None]
+                read = in_tile & (on_map & (below <= moves_y.to(tl.int32)) & (right <= moves_x.to(tl.int32)))[:, None]
                 neighbour = (cell + (top + below - y) * width + left + right - x)[:, None] * channels + channel
                 values = tl.load(features + neighbour, read, 0.0)
                 if grad_features is None:
@@ -60,8 +63,8 @@ def kernel(
         if grad_features is None:
             tl.store(own, tile, in_tile)
     if grad_features is not None:
-        tl.atomic_add(grad_distances + row * 4 + 1 + across, across * pull_x, real & (across != 0), "relaxed")
-        tl.atomic_add(grad_distances + row * 4 + 2 + down, down * pull_y, real & (down != 0), "relaxed")
+        tl.atomic_add(grad_distances + row * 4 + 1 + across, across * pull_x, moves_x, "relaxed")
+        tl.atomic_add(grad_distances + row * 4 + 2 + down, down * pull_y, moves_y, "relaxed")
 
 
 def _launch(features: Tensor, cells: Tensor, distances: Tensor, columns: Tensor, *grads: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 REDUCTIONS = ("none", "sum", "mean", "positives")
 
 
-def widened(tensor: Tensor, name: str = "inputs") -> Tensor:
+def upcast(tensor: Tensor, name: str = "inputs") -> Tensor:
     """The tensor in float32 or float64: half precision loses small terms and overflows in sums."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, not {getattr(tensor, 'dtype', type(tensor))}")
@@ -56,3 +56,6 @@ def reduce(loss: Tensor, reduction: str, weight: Tensor | None, kept: Tensor | N
     if reduction == "sum":
         return loss.sum()
     return loss.sum() / (max(loss.numel(), 1) if kept is None else kept.sum().clamp(min=1))
+
+
+widened = upcast

@@ -10,7 +10,7 @@ from functools import partial
 from torch import Tensor
 
 from varifocal import boxes, kernels
-from varifocal.losses.arguments import constant, reduce, widened
+from varifocal.losses.arguments import constant, reduce, upcast
 from varifocal.losses.rowwise import has_kernel, rowwise_loss
 
 
@@ -55,7 +55,7 @@ def ciou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weigh
 
 
 def _per_pair(formula: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
-    a = widened(inputs)
+    a = upcast(inputs)
     if a.shape[-1:] != (4,):
         raise ValueError(f"inputs must be boxes of shape [..., 4], not {tuple(a.shape)}")
     b = constant(targets, "targets", a.shape, a).to(a.dtype)

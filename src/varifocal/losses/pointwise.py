@@ -9,7 +9,7 @@ from varifocal import kernels
 from varifocal.kernels import pointwise_torch
 from varifocal.kernels.pointwise_torch import Formula, Params, Targets
 from varifocal.losses import formulas
-from varifocal.losses.arguments import check_reduction, class_labels, constant, widened
+from varifocal.losses.arguments import check_reduction, class_labels, constant, upcast
 
 
 def pointwise_loss(
@@ -20,12 +20,17 @@ def pointwise_loss(
     reduction: str,
     quality: Tensor | None,
     weight: Tensor | None,
+    background: int | None = None,
 ) -> Tensor:
     check_reduction(reduction)
-    x = widened(inputs)
+    x = upcast(inputs)
     if x.ndim != 2:
         x = x.reshape(x.shape[:-1].numel(), x.shape[-1] if x.ndim else 1)
     flat_targets = _flatten(inputs, x, targets, quality, weight)
+    labels = flat_targets.labels
+    if labels is not None and background is not None and background != x.shape[1]:
+        columns = labels - (labels > background).long() if background >= 0 else labels
+        flat_targets = flat_targets._replace(labels=columns.masked_fill(labels == background, x.shape[1]))
     summed = reduction != "none"
     if torch.compiler.is_compiling():
         loss, counts = _traceable(formula, params, x, flat_targets, summed)

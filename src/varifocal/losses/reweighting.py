@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from varifocal.losses.arguments import constant, non_negative, reduce, widened
+from varifocal.losses.arguments import constant, non_negative, reduce, upcast
 
 
 def iou_balanced_weights(ious: Tensor, losses: Tensor, eta: float = 1.5) -> Tensor:
@@ -12,7 +12,7 @@ def iou_balanced_weights(ious: Tensor, losses: Tensor, eta: float = 1.5) -> Tens
     >>> iou_balanced_weights(torch.tensor([0.25, 1.0]), torch.ones(2))
     tensor([0.2222, 1.7778])
     """
-    return _keeping_total(widened(ious, "ious").detach() ** non_negative("eta", eta), losses)
+    return _keeping_total(upcast(ious, "ious").detach() ** non_negative("eta", eta), losses)
 
 
 def iou_balanced_box_weights(ious: Tensor, delta: float = 1.5, scale: float = 3.049) -> Tensor:
@@ -21,7 +21,7 @@ def iou_balanced_box_weights(ious: Tensor, delta: float = 1.5, scale: float = 3.
     >>> iou_balanced_box_weights(torch.tensor([0.25, 1.0]))
     tensor([0.3811, 3.0490])
     """
-    return non_negative("scale", scale) * widened(ious, "ious").detach() ** non_negative("delta", delta)
+    return non_negative("scale", scale) * upcast(ious, "ious").detach() ** non_negative("delta", delta)
 
 
 def pisa_weights(
@@ -35,7 +35,7 @@ def pisa_weights(
     >>> pisa_weights(torch.tensor([0.9, 0.8, 0.6]), torch.tensor([0, 0, 1]), torch.zeros(3), torch.ones(3))
     tensor([1.9286, 0.2143, 0.8571])
     """
-    ious = widened(ious, "ious").detach()
+    ious = upcast(ious, "ious").detach()
     if ious.ndim != 1:
         raise ValueError(f"ious must have one axis, not shape {tuple(ious.shape)}")
     objects, labels = constant(objects, "objects", ious.shape, ious), constant(labels, "labels", ious.shape, ious)
@@ -58,7 +58,7 @@ def pisa_regression_loss(
     >>> pisa_regression_loss(torch.tensor([0.0, 20.0]), torch.ones(2))
     tensor([0.7500, 1.2500])
     """
-    x = widened(inputs)
+    x = upcast(inputs)
     constant(box_losses, "box_losses", x.shape, x)
     c = _eased(x.sigmoid(), k, bias)
     return reduce(c * (c.numel() / c.sum().clamp(min=1e-12)) * box_losses, reduction, None)

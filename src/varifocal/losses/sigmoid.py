@@ -23,6 +23,7 @@ def sigmoid_focal_loss(
     reduction: str = "none",
     *,
     weight: Tensor | None = None,
+    background: int | None = None,
 ) -> Tensor:
     """Focal Loss: -alpha (1-p)^gamma ln p on positives, -(1-alpha) p^gamma ln(1-p) on negatives.
 
@@ -36,18 +37,24 @@ def sigmoid_focal_loss(
     alphas = (1.0, 1.0) if alpha == -1 else (float(alpha), 1.0 - alpha)
     params = non_negative("gamma", gamma), *alphas
     formula = formulas.focal if gamma else formulas.cross_entropy  # the same, without the cost of a power
-    return pointwise_loss(formula, params, inputs, targets, reduction, None, weight)
+    return pointwise_loss(formula, params, inputs, targets, reduction, None, weight, background)
 
 
 def sigmoid_cross_entropy(
-    inputs: Tensor, targets: Tensor, alpha: float = -1, reduction: str = "none", *, weight: Tensor | None = None
+    inputs: Tensor,
+    targets: Tensor,
+    alpha: float = -1,
+    reduction: str = "none",
+    *,
+    weight: Tensor | None = None,
+    background: int | None = None,
 ) -> Tensor:
     """BCE; or, given `alpha`, its balanced form: alpha on positives and 1-alpha on negatives.
 
     >>> sigmoid_cross_entropy(torch.zeros(1, 2), torch.tensor([0]), alpha=0.75)
     tensor([[0.5199, 0.1733]])
     """
-    return sigmoid_focal_loss(inputs, targets, alpha, 0.0, reduction, weight=weight)
+    return sigmoid_focal_loss(inputs, targets, alpha, 0.0, reduction, weight=weight, background=background)
 
 
 def varifocal_loss(
@@ -61,6 +68,7 @@ def varifocal_loss(
     iou_weighted: bool = True,
     detach_weight: bool = False,
     weight: Tensor | None = None,
+    background: int | None = None,
 ) -> Tensor:
     """Varifocal Loss: q BCE(q) where the target q > 0, and -alpha p^gamma ln(1-p) elsewhere.
 
@@ -76,7 +84,7 @@ def varifocal_loss(
         1.0 if iou_weighted else 0.0,
         0.0 if detach_weight else 1.0,
     )
-    return pointwise_loss(formulas.varifocal, params, inputs, targets, reduction, quality, weight)
+    return pointwise_loss(formulas.varifocal, params, inputs, targets, reduction, quality, weight, background)
 
 
 def quality_focal_loss(
@@ -87,6 +95,7 @@ def quality_focal_loss(
     *,
     quality: Tensor | None = None,
     weight: Tensor | None = None,
+    background: int | None = None,
 ) -> Tensor:
     """Quality Focal Loss: |q-p|^beta BCE(q).
 
@@ -94,7 +103,7 @@ def quality_focal_loss(
     tensor([[0.0624, 0.1733]])
     """
     params = (non_negative("beta", beta),)
-    return pointwise_loss(formulas.quality_focal, params, inputs, targets, reduction, quality, weight)
+    return pointwise_loss(formulas.quality_focal, params, inputs, targets, reduction, quality, weight, background)
 
 
 def matchability_aware_loss(
@@ -106,6 +115,7 @@ def matchability_aware_loss(
     *,
     quality: Tensor | None = None,
     weight: Tensor | None = None,
+    background: int | None = None,
 ) -> Tensor:
     """DEIM's loss: BCE(q^gamma) where q > 0, and -alpha p^gamma ln(1-p) elsewhere, with p^gamma detached.
 
@@ -113,7 +123,7 @@ def matchability_aware_loss(
     tensor([[0.6931, 0.2451]])
     """
     params = non_negative("gamma", gamma), non_negative("alpha", alpha)
-    return pointwise_loss(formulas.matchability, params, inputs, targets, reduction, quality, weight)
+    return pointwise_loss(formulas.matchability, params, inputs, targets, reduction, quality, weight, background)
 
 
 def gaussian_focal_loss(

@@ -13,7 +13,7 @@ from torch import Tensor
 from varifocal import kernels
 from varifocal.kernels.pointwise_torch import IGNORE, LABELS_OUT_OF_RANGE, nonzero, require
 from varifocal.losses import formulas
-from varifocal.losses.arguments import class_labels, constant, non_negative, reduce, widened
+from varifocal.losses.arguments import class_labels, constant, non_negative, reduce, upcast
 from varifocal.losses.rowwise import has_kernel, rowwise_loss
 
 PerClass = Tensor | Sequence[float]
@@ -42,7 +42,7 @@ def balanced_cross_entropy(
     >>> balanced_cross_entropy(torch.zeros(2, 2), torch.tensor([0, 1]), [0.9, 0.1])
     tensor([0.7702, 6.9314])
     """
-    x = widened(inputs)
+    x = upcast(inputs)
     fractions = _per_class(frequencies, "frequencies", x)
     require(fractions.clamp(0, 1) == fractions, "frequencies must be fractions in [0, 1], not counts")
     return _focal(x, labels, nonzero(fractions + non_negative("eps", eps)).reciprocal_(), 0.0, reduction, weight)
@@ -62,7 +62,7 @@ def softmax_focal_loss(
     >>> softmax_focal_loss(torch.zeros(1, 4), torch.tensor([1]))
     tensor([0.7798])
     """
-    x = widened(inputs)
+    x = upcast(inputs)
     factors = None
     if isinstance(alpha, (int, float)):
         factors = x.new_full(x.shape[-1:], non_negative("alpha", alpha))
@@ -82,7 +82,7 @@ def distribution_focal_loss(
     >>> distribution_focal_loss(torch.zeros(1, 17), torch.tensor([3.25]))
     tensor([2.8332])
     """
-    x = widened(inputs)
+    x = upcast(inputs)
     if x.ndim == 0 or x.shape[-1] < 2:
         raise ValueError(f"the last axis of inputs must hold at least two bins; got {tuple(x.shape)}")
     y = constant(targets, "targets", x.shape[:-1], x).to(x.dtype)
