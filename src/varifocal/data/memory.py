@@ -1,0 +1,107 @@
+"""A model's memory of the images that it was trained on, and of those that were held out."""
+
+import base64
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy import ndarray
+
+from varifocal.data.copies.thumbnails import shrink
+from varifocal.records import Split
+
+GRID = 6
+PIXEL_BYTES = GRID * GRID
+MARK_BYTES = PIXEL_BYTES + 3
+SAME = 2  # grey levels by which saving an image again may move a cell
+LOOK_ALIKE = 12  # within this, pictures from a fixed camera differ only in their objects
+
+
+@dataclass(frozen=True)
+class ImageMemory:
+    """A mark for each image: the brightness of a 6x6 grid, the number of its boxes, and their mean centre.
+
+    Marks hold no file names, and survive moving, renaming, converting, resizing and saving again. Their order is that
+    of the training split as it was loaded, which lets a resumed run take the same images.
+    """
+
+    marks: str  # Base64
+    held_out: list[int] = field(default_factory=list)  # those used for validation
+    left_out: list[int] = field(default_factory=list)  # those not trained on, as the validation split has them too
+
+    def __post_init__(self) -> None:
+        count = len(self._array())
+        if not all(0 <= image < count for image in (*self.held_out, *self.left_out)):
+            raise ValueError("the memory of the training images is damaged")
+
+    @classmethod
+    def of(cls, split: Split, thumbnails: ndarray, held_out: ndarray, left_out: ndarray) -> ImageMemory:
+        return cls(_encode(marks_of(split, thumbnails)), held_out.tolist(), left_out.tolist())
+
+    @property
+    def trained_count(self) -> int:
+        return len(self._trained())
+
+    def including(self, earlier: ImageMemory | None) -> ImageMemory:
+        """For a fine-tuned model, which has also learnt from what its starting point was trained on."""
+        if earlier is None:
+            return self
+        own = set(map(bytes, self._array()[self._trained()]))
+        inherited = [mark for mark in earlier._array()[earlier._trained()] if bytes(mark) not in own]
+        return replace(self, marks=_encode(np.vstack([self._array(), *inherited])))
+
+    def recognise(self, split: Split, thumbnails: ndarray) -> tuple[ndarray, ndarray]:
+        """For each image, whether it was trained on, and whether it was held out."""
+        remembered = self._array().astype(np.int16)
+        was_trained = np.zeros(len(remembered), bool)
+        was_trained[self._trained()] = True
+        was_held_out = np.zeros(len(remembered), bool)
+        was_held_out[self.held_out] = True
+
+        # Only marks of about the same brightness need be compared.
+        brightness = remembered[:, :PIXEL_BYTES].mean(1)
+        order = np.argsort(brightness)
+        brightness = brightness[order]
+        trained = np.zeros(len(split), bool)
+        held_out = np.zeros(len(split), bool)
+        for image, mark in enumerate(marks_of(split, thumbnails).astype(np.int16)):
+            start, stop = brightness.searchsorted(mark[:PIXEL_BYTES].mean() + np.array([-SAME, SAME]))
+            nearby = order[start:stop]
+            matches = nearby[_matching(mark, remembered[nearby])]
+            trained[image] = was_trained[matches].any()
+            held_out[image] = was_held_out[matches].any()
+        return trained, held_out
+
+    def _array(self) -> ndarray:
+        return np.frombuffer(base64.b64decode(self.marks), np.uint8).reshape(-1, MARK_BYTES)
+
+    def _trained(self) -> ndarray:
+        return np.delete(np.arange(len(self._array())), self.held_out + self.left_out)
+
+
+def marks_of(split: Split, thumbnails: ndarray) -> ndarray:
+    """[n, MARK_BYTES], uint8."""
+    counts = np.diff(split.starts)
+    images = split.box_images()
+    centres = (split.boxes[:, :2] + split.boxes[:, 2:]) / 2 / np.maximum(split.sizes[images], 1)
+    sums = np.zeros((len(split), 2))
+    np.add.at(sums, images, centres)
+    mean_centres = 255 * sums / np.maximum(counts, 1)[:, None]
+    cells = shrink(thumbnails, GRID).reshape(len(split), PIXEL_BYTES)
+    return np.column_stack([cells, counts, mean_centres]).round().clip(0, 255).astype(np.uint8)
+
+
+def _matching(mark: ndarray, remembered: ndarray) -> ndarray:
+    """Which of the remembered marks are of this picture."""
+    differences = np.abs(remembered - mark)
+    pixel_distances = differences[:, :PIXEL_BYTES].max(1)
+    same_pixels = pixel_distances <= SAME
+    same_boxes = (differences[:, PIXEL_BYTES] == 0) & (differences[:, PIXEL_BYTES + 1 :].max(1) <= 1)
+    # Labels may have been corrected since, so they decide only among pictures that the grid cannot tell apart.
+    is_plain = np.ptp(mark[:PIXEL_BYTES]) <= LOOK_ALIKE
+    if is_plain or (pixel_distances <= LOOK_ALIKE).sum() > 1:
+        return same_pixels & same_boxes
+    return same_pixels
+
+
+def _encode(marks: ndarray) -> str:
+    return base64.b64encode(marks.tobytes()).decode()
