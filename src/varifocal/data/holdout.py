@@ -127,7 +127,9 @@ def _own_validation(dataset: Dataset, pool: Split) -> tuple[Split | None, ndarra
     lengths = [os.path.getsize(path) for path in pool.paths]
     # Only files of equal length are read.
     val_digests = {_digest(path) for length in set(lengths) for path in val_by_length.get(length, ())}
-    is_repeated = [length in val_by_length and _digest(path) in val_digests for path, length in zip(pool.paths, lengths)]
+    is_repeated = [
+        length in val_by_length and _digest(path) in val_digests for path, length in zip(pool.paths, lengths)
+    ]
     repeated = np.flatnonzero(is_repeated)
     if not np.delete(_labelled(pool), repeated).any():
         return None, NONE
@@ -214,3 +216,7 @@ def _digest(path: str) -> bytes:
     return hashlib.sha256(Path(path).read_bytes()).digest()
 
 
+def hold_out(split: Split) -> tuple[Split, Split]:
+    """The rest, and a fifth, image by image."""
+    held = _version_1_hold_out(split)
+    return _without(split, held), split.subset(held)

@@ -55,7 +55,9 @@ class Overlay:
         one = _detail(self.warped)
         other = _detail(self.second.thumbnail.astype(np.float32))
         cells = SIDE // CELL
-        products = cv2.resize(cv2.merge([one * other, one * one, other * other]), (cells, cells), None, 0, 0, cv2.INTER_AREA)
+        products = cv2.resize(
+            cv2.merge([one * other, one * one, other * other]), (cells, cells), None, 0, 0, cv2.INTER_AREA
+        )
         covered = np.abs(_CELL_CENTRES @ self.transform[:2].T).max(1) < 1 - 0.5 / cells
         if covered.mean() < 0.4:
             return 0.0, 0.0
