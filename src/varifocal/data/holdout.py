@@ -95,7 +95,7 @@ def split_by_groups(dataset: Dataset, shares: Sequence[float]) -> Dataset:
 
 
 def fingerprints(split: Split) -> list[str]:
-    """Digests of each file's name and length. They fix a shuffle, and tell a resumed run that its files are the same."""
+    """Digests of each file's name and length. They fix a shuffle, and show a resumed run the same files."""
     facts = (f"{os.path.basename(path)} {os.path.getsize(path)}" for path in split.paths)
     return [hashlib.blake2b(os.fsencode(text), digest_size=6).hexdigest() for text in facts]
 

@@ -11,14 +11,14 @@ from varifocal.records import Split
 
 GRID = 6
 PIXEL_BYTES = GRID * GRID
-MARK_BYTES = PIXEL_BYTES + 3
+MARK_BYTES = PIXEL_BYTES + 5
 SAME = 2  # grey levels by which saving an image again may move a cell
 LOOK_ALIKE = 12  # within this, pictures from a fixed camera differ only in their objects
 
 
 @dataclass(frozen=True)
 class ImageMemory:
-    """A mark for each image: the brightness of a 6x6 grid, the number of its boxes, and their mean centre.
+    """A mark for each image: the brightness of a 6x6 grid, the number of its boxes, and their mean corners.
 
     Marks hold no file names, and survive moving, renaming, converting, resizing and saving again. Their order is that
     of the training split as it was loaded, which lets a resumed run take the same images.
@@ -82,12 +82,12 @@ def marks_of(split: Split, thumbnails: ndarray) -> ndarray:
     """[n, MARK_BYTES], uint8."""
     counts = np.diff(split.starts)
     images = split.box_images()
-    centres = (split.boxes[:, :2] + split.boxes[:, 2:]) / 2 / np.maximum(split.sizes[images], 1)
-    sums = np.zeros((len(split), 2))
-    np.add.at(sums, images, centres)
-    mean_centres = 255 * sums / np.maximum(counts, 1)[:, None]
+    corners = split.boxes / np.tile(np.maximum(split.sizes[images], 1), 2)
+    sums = np.zeros((len(split), 4))
+    np.add.at(sums, images, corners)
+    mean_corners = 255 * sums / np.maximum(counts, 1)[:, None]
     cells = shrink(thumbnails, GRID).reshape(len(split), PIXEL_BYTES)
-    return np.column_stack([cells, counts, mean_centres]).round().clip(0, 255).astype(np.uint8)
+    return np.column_stack([cells, counts, mean_corners]).round().clip(0, 255).astype(np.uint8)
 
 
 def _matching(mark: ndarray, remembered: ndarray) -> ndarray:
