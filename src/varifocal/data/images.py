@@ -1,39 +1,50 @@
 """The one image loader, for training and for prediction."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from os import PathLike
-from os.path import splitext
-from typing import Any, NamedTuple
+import io
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol, Union
 
 import numpy as np
 from numpy import ndarray
 from PIL import ExifTags, Image
 
+from varifocal.data import levels as scaling
+from varifocal.data.levels import Levels
+from varifocal.data.pixels import MAX_PIXELS, ORIENTATIONS, Header, Samples, from_array, to_rgb, upright_size
 from varifocal.records import DataError
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp"})
-MAX_PIXELS = 175_000_000  # just under what Pillow accepts
-_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM"  # none of which starts another program
-Levels = tuple[float, float]  # the values that stand for black and white in an image of more than 8 bits
+if TYPE_CHECKING:
+    from torch import Tensor
 
-# For each EXIF orientation: whether to mirror x, to mirror y, and then to swap the axes.
-ORIENTATIONS = {
-    2: (True, False, False),
-    3: (True, True, False),
-    4: (False, True, False),
-    5: (False, False, True),
-    6: (False, True, True),
-    7: (True, True, True),
-    8: (True, False, True),
-}
-_UPRIGHT = False, False, False
+__all__ = ["ORIENTATIONS", "Header", "Levels", "Picture", "is_image", "read_header", "read_image"]
 
+# HEIC is among them so that such a photo gets a message, and is not passed over.
+SUFFIXES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif",
+    ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif",
+})  # fmt: skip
+LEVEL_SAMPLES = 200  # images that a data set's levels are fitted to
 
-class Header(NamedTuple):
-    size: tuple[int, int]  # width and height when upright
-    orientation: int
-    deep: bool  # more than 8 bits to a sample
+_FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"  # none of which starts another program
+_TIFF_SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+_HEIC_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
+_JPEG_END = b"\xff\xd9"
+# What the decoders raise for a damaged file.
+_DAMAGE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    ArithmeticError,
+    struct.error,
+)
 
 
 class Picture(NamedTuple):
@@ -41,110 +52,205 @@ class Picture(NamedTuple):
     size: tuple[int, int]
 
 
+Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview  # an image file's path, or its contents
+Source = Union[Encoded, Image.Image, ndarray, "Tensor", Picture]
+
+
+class Reader(Protocol):
+    header: Header
+
+    def read(self, number: int, long_side: float | None) -> tuple[Samples, tuple[int, int]]:
+        """A page's values, and its full size when upright."""
+
+
 def is_image(name: str) -> bool:
-    return splitext(name)[1].lower() in SUFFIXES
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def is_encoded(source: object) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview)
+
+
+def read_header(source: Encoded) -> Header:
+    with _opened(source) as reader:
+        return reader.header
+
+
+def read_image(
+    source: Encoded,
+    levels: Levels | None = None,
+    *,
+    long_side: float | None = None,
+    on_header: Callable[[Header], None] | None = None,
+) -> Picture:
+    """Decode a file's first page. With `long_side`, a JPEG may come out smaller, but not smaller than that."""
+    with _opened(source) as reader:
+        samples, size = reader.read(0, long_side)
+    if on_header:
+        on_header(reader.header)
+    return Picture(to_rgb(samples, levels), size)
+
+
+def read_pages(source: Encoded, levels: Levels | None = None, stride: int = 1) -> Iterator[tuple[int, Picture]]:
+    """Each page of a TIFF, or each frame of an animation, with its number."""
+    with _opened(source) as reader:
+        for number in range(0, reader.header.pages, stride):
+            samples, size = reader.read(number, None)
+            yield number, Picture(to_rgb(samples, levels), size)
+
+
+def as_picture(source: Any, levels: Levels | None = None, *, bgr: bool = False) -> Picture:
+    """Any `Source`, at its full size. `bgr` gives the order of an array's or a tensor's channels."""
+    if isinstance(source, Picture):
+        return source
+    if is_encoded(source):
+        return read_image(source, levels)
+    if isinstance(source, Image.Image):
+        return _from_pillow(source, levels)
+    if hasattr(source, "is_floating_point"):  # a tensor; an exported model runs without importing torch
+        source = _tensor_values(source)
+    if not isinstance(source, ndarray):
+        raise TypeError(f"expected a path, bytes, a PIL image, an array or a tensor, not {type(source).__name__}")
+    pixels = from_array(source, levels, bgr=bgr)
+    return Picture(pixels, (pixels.shape[1], pixels.shape[0]))
+
+
+def fit_levels(paths: Sequence[str]) -> Levels | None:
+    """Levels for the images of more than 8 bits among `paths`, so that all are scaled alike, now and later."""
+    ranges = []
+    for path in paths[:: max(1, math.ceil(len(paths) / LEVEL_SAMPLES))]:
+        with suppress(DataError):  # it is reported when training meets it
+            if read_header(path).deep:
+                ranges.append(value_range(path))
+    return scaling.shared_levels([each for each in ranges if each])
+
+
+def value_range(path: str) -> Any:
+    with _opened(path) as reader:
+        return scaling.value_range(reader.read(0, None)[0].bands)
+
+
+def _tensor_values(tensor: Any) -> ndarray:
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # NumPy has no bfloat16
+    if tensor.ndim == 3 and tensor.shape[0] in (1, 3, 4):
+        tensor = tensor.permute(1, 2, 0)
+    return tensor.numpy(force=True)
+
+
+def _from_pillow(image: Any, levels: Levels | None) -> Picture:
+    if _is_deep(image) and getattr(image, "tile", None) and image.filename and not image.tell():
+        return read_image(image.filename, levels)  # Pillow would keep only the high byte of 16-bit colour
+    image.load()
+    # Pillow has turned a TIFF upright already.
+    orientation = 1 if image.format == "TIFF" else _orientation(image)
+    samples = Samples.of(_values(image), orientation)
+    return Picture(to_rgb(samples, levels), upright_size(image.size, orientation))
 
 
 @contextmanager
-def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
-    too_large = f"{path}: the image has more than the limit of {MAX_PIXELS:,} pixels"
+def _opened(source: Any) -> Iterator[Reader]:
+    is_path = isinstance(source, str | os.PathLike)
+    name = source if is_path else f"{len(source)} bytes"
+    start = b""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise DataError(too_large)
-            yield image
-    except DataError:
-        raise
+        with open(source, "rb") if is_path else io.BytesIO(source) as file:
+            start = file.read(12)
+            file.seek(0)
+            if start.startswith(_TIFF_SIGNATURES):
+                from varifocal.data.tiff import TiffReader
+
+                yield TiffReader(file)
+            else:
+                yield _PillowReader(file)
     except Image.DecompressionBombError as error:
-        raise DataError(too_large) from error
-    except Image.UnidentifiedImageError as error:
-        raise DataError(f"{path}: not a JPEG, PNG, WebP, TIFF or BMP image, or a damaged one") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # as Pillow's decoders raise them
-        raise DataError(f"{path}: cannot read the image: {getattr(error, 'strerror', None) or error}") from error
+        raise DataError(f"{name}: the image has more than the limit of {MAX_PIXELS:,} pixels") from error
+    except _DAMAGE as error:
+        if start[4:8] == b"ftyp" and start[8:] in _HEIC_BRANDS:
+            cause = "HEIC images are not read; convert them to JPEG, for example with `heif-convert`"
+        elif isinstance(error, Image.UnidentifiedImageError):
+            cause = "not a JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, PNM or JPEG 2000 image, or a damaged one"
+        else:
+            cause = f"cannot read the image: {getattr(error, 'strerror', None) or error}"
+        raise DataError(f"{name}: {cause}") from error
 
 
-def _header(image: Image.Image) -> Header:
-    # To look for EXIF data that its header does not announce, Pillow would decode a whole PNG.
-    has_exif = image.format == "TIFF" or "exif" in image.info
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
-    # Pillow turns TIFF images itself.
-    swapped = ORIENTATIONS.get(orientation, _UPRIGHT)[2] and image.format != "TIFF"
-    deep = image.mode[0] in "IF" or any(";16" in str(tile.args) for tile in getattr(image, "tile", [])[:1])
-    return Header(image.size[::-1] if swapped else image.size, orientation, deep and image.format != "BMP")
+class _PillowReader:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.image = image = Image.open(file, formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        orientation = _orientation(image)
+        # A phone's JPEG may hold a preview or a depth map, which is no page.
+        pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+        bands = 1 if Image.getmodebase(image.mode) == "L" else 3
+        self.header = Header(upright_size(image.size, orientation), orientation, _is_deep(image), pages, bands)
 
-
-def read_header(path: str | PathLike[str]) -> Header:
-    with _opened(path) as image:
-        return _header(image)
-
-
-def read_image(path: str | PathLike[str], levels: Levels | None = None, *, long_side: float | None = None) -> Picture:
-    """Decode a file. With `long_side`, a JPEG may come out smaller than it is, but not smaller than that."""
-    with _opened(path) as image:
-        header = _header(image)
+    def read(self, number: int, long_side: float | None) -> tuple[Samples, tuple[int, int]]:
+        image = self.image
+        if number:
+            image.seek(number)
         if long_side:
             scale = long_side / max(image.size)
             image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
-        return _picture(image, header, levels)
+        if self.header.deep and image.mode[0] not in "IF":
+            values = self._deep_colour()
+        else:
+            try:
+                values = _values(image)
+            except OSError as error:
+                if image.format != "JPEG" or "truncated" not in str(error):
+                    raise
+                values = self._jpeg_without_end()
+        return Samples.of(values, self.header.orientation), self.header.size
+
+    def _contents(self) -> bytes:
+        self.file.seek(0)
+        return self.file.read()
+
+    def _deep_colour(self) -> ndarray:
+        import cv2  # Pillow keeps only the high byte of 16-bit colour
+
+        values = cv2.imdecode(np.frombuffer(self._contents(), np.uint8), cv2.IMREAD_UNCHANGED)
+        if values is None:
+            raise ValueError("its data is damaged")
+        if values.ndim == 2:
+            return values
+        return values[..., [2, 1, 0, 3][: values.shape[2]]]
+
+    def _jpeg_without_end(self) -> ndarray:
+        """Some cameras leave out the end marker. The picture is whole if what we put after it changes nothing."""
+        endings = _JPEG_END, b"\x55" * 64 + _JPEG_END
+        first, second = (_values(Image.open(io.BytesIO(self._contents() + ending))) for ending in endings)
+        if not np.array_equal(first, second):
+            raise ValueError("the JPEG is cut short (truncated)")
+        return first
 
 
-def from_pillow(image: Image.Image, levels: Levels | None = None) -> Picture:
-    image.load()
-    return _picture(image, _header(image), levels)
+def _orientation(image: Image.Image) -> int:
+    # To look for EXIF data that its header does not announce, Pillow would decode a whole PNG.
+    if "exif" not in image.info:
+        return 1
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def value_range(path: str) -> Levels:
-    with _opened(path) as image:
-        values = _deep_values(image)[..., :3]
-        return float(values.min()), float(values.max())
-
-
-def _picture(image: Image.Image, header: Header, levels: Levels | None) -> Picture:
-    if header.deep:
-        pixels = from_array(_deep_values(image), levels)
-    elif image.has_transparency_data:
-        pixels = from_array(np.asarray(image.convert("RGBA")))
-    else:
-        pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    if image.format != "TIFF" and header.orientation in ORIENTATIONS:
-        mirror_x, mirror_y, swap = ORIENTATIONS[header.orientation]
-        pixels = pixels[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
-        pixels = np.ascontiguousarray(pixels.swapaxes(0, 1) if swap else pixels)
-    return Picture(pixels, header.size)
-
-
-def _deep_values(image: Any) -> ndarray:
+def _is_deep(image: Any) -> bool:
     if image.mode[0] in "IF":
-        return np.nan_to_num(np.asarray(image), posinf=0, neginf=0)[..., None]
-    import cv2  # Pillow keeps only the high byte of 16-bit colour
-
-    image.fp.seek(0)
-    values = cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-    if values is None:
-        raise ValueError("its data is damaged")
-    return values[..., None] if values.ndim == 2 else values[..., [2, 1, 0, 3][: values.shape[2]]]
-
-
-def from_array(values: ndarray, levels: Levels | None = None) -> ndarray:
-    """[H, W], or [H, W, C] with 1, 3 or 4 channels, as uint8 RGB. What is transparent becomes white."""
-    values = values[..., None] if values.ndim == 2 else values
-    if values.ndim != 3 or values.shape[2] not in (1, 3, 4) or not values.size:
-        raise ValueError(f"an image array must be [H, W] or [H, W, C] with 1, 3 or 4 channels, not {values.shape}")
-    pixels = values[..., :3]
-    if values.dtype != np.uint8:
-        if not np.isfinite(values).all():
-            raise ValueError("the image holds NaN or infinite values")
-        black, white = levels or _usual_levels(pixels)
-        pixels = ((pixels.astype(np.float32) - black) * (255 / (white - black)) + 0.5).clip(0, 255).astype(np.uint8)
-    if values.shape[2] == 4:
-        opacity = values[..., 3:] / np.float32(_usual_levels(values[..., 3:])[1])
-        pixels = (pixels * opacity + 255 * (1 - opacity) + 0.5).astype(np.uint8)
-    return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        return True
+    if not getattr(image, "tile", None) or image.format == "BMP":  # whose 16 bits are for all three colours
+        return False
+    decoder, _, _, arguments = image.tile[0]
+    if decoder == "ppm":
+        return arguments[-1] > 255
+    return ";16" in str(arguments)
 
 
-def _usual_levels(values: ndarray) -> Levels:
-    """0 to 1 for fractions; otherwise the range of the fewest bits, at least 8, that hold every value."""
-    low, high = min(0.0, float(values.min())), float(values.max())
-    if values.dtype.kind in "fb" and high <= 1.001:
-        return low, 1.0
-    return low, 2.0 ** max(8, int(high).bit_length()) - 1
+def _values(image: Image.Image) -> ndarray:
+    if image.mode[0] in "IF":
+        return np.asarray(image)
+    if image.has_transparency_data:
+        return np.asarray(image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.asarray(image)

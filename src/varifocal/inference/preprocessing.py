@@ -36,17 +36,7 @@ def to_picture(source: Any, settings: Preprocessing, *, whole: bool = False) -> 
         # At twice the final size, a reduced JPEG gives all but the same detections as a whole one.
         reduced = settings.resize == "halving" and not whole
         return images.read_image(source, settings.levels, long_side=2 * settings.long_side if reduced else None)
-    if isinstance(source, Image.Image):
-        return images.from_pillow(source, settings.levels)
-    if hasattr(source, "is_floating_point"):  # a tensor; an exported model runs without importing torch
-        source = source.float() if source.is_floating_point() else source
-        channels_first = source.ndim == 3 and source.shape[0] in (1, 3, 4)
-        source = (source.permute(1, 2, 0) if channels_first else source).numpy(force=True)
-    if not isinstance(source, ndarray):
-        raise TypeError(f"expected a path, a PIL image, an array or a tensor, not {type(source).__name__}")
-    fractions = source.dtype.kind == "f" and source.max(initial=0) <= 1.001
-    pixels = images.from_array(source, None if fractions else settings.levels)
-    return Picture(pixels, (pixels.shape[1], pixels.shape[0]))
+    return images.as_picture(source, settings.levels)
 
 
 def resized(pixels: ndarray, size: tuple[int, int]) -> ndarray:
