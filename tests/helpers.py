@@ -49,6 +49,18 @@ def write_image(path, size=(100, 50), **options):
     return path
 
 
+def batches_of(split, size, transform=None, **settings):
+    """With values from 0 to 1."""
+    from varifocal.inference.card import Card, Preprocessing, Suppression
+    from varifocal.training.batches import Batches
+    from varifocal.training.settings import Settings
+
+    labels = range(split.labels.max() + 1)
+    preprocessing = Preprocessing(size, (0,) * 3, (255,) * 3)
+    card = Card([*map(str, labels)], [*labels], preprocessing, Suppression("greedy", 0.5, 0.05))
+    return Batches(split, card, Settings(**settings), transform)
+
+
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())

@@ -4,20 +4,20 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import plain_iou, python, random_boxes
+from helpers import ROOT, plain_iou, python, random_boxes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from varifocal import assign, boxes
-from varifocal.assign import BACKGROUND, IGNORED, Truth, claims
-from varifocal.models.heads.dense import Grid
+from varifocal.assign import BACKGROUND, IGNORED, Truth, matching
+from varifocal.models.heads.grid import Grid
 
 STRIDES = 8, 16, 32, 64
 GRID = Grid([torch.empty(1, 1, 64 // s, -(-96 // s)) for s in STRIDES], STRIDES)  # its last level has two cells
 ANCHORS, POINTS = GRID.squares(8), GRID.points().tolist()
 RANGES = GRID.per_location([(-1, 16), (16, 32), (32, 64), (64, 1e9)])
 LOGITS = torch.randn(2, len(POINTS), 3, generator=torch.Generator().manual_seed(0))
-PREDICTED = boxes.around(GRID.points(), 5 + 20 * LOGITS.sigmoid()[..., [0, 1, 2, 0]])
+PREDICTED = boxes.distance2bbox(GRID.points(), 5 + 20 * LOGITS.sigmoid()[..., [0, 1, 2, 0]])
 RULES = {
     "atss": lambda truth, cover: assign.atss(ANCHORS, GRID.level_sizes(), truth, cover=cover),
     "max_iou": lambda truth, cover: assign.max_iou(GRID.squares(3), truth, cover=cover),
@@ -62,7 +62,7 @@ def claims_of(rule, box, label, image):
 @settings(max_examples=10)
 @given(counts=st.tuples(st.integers(0, 6), st.integers(0, 6)), pairs=st.sampled_from([300, 10**6]))
 def test_follows_the_published_rule(monkeypatch, rule, counts, pairs):
-    monkeypatch.setattr(claims, "PAIRS_AT_ONCE", pairs)
+    monkeypatch.setattr(matching, "PAIRS_AT_ONCE", pairs)
     torch.manual_seed(counts[0] * 7 + counts[1])
     truth = Truth.of([random_boxes(n, 40, 6, 50) for n in counts], [torch.randint(3, (n,)) for n in counts])
     expected, strongest = torch.full((2, len(POINTS)), BACKGROUND), {}
@@ -84,6 +84,13 @@ def test_every_object_gets_a_positive(rule):
     assert min(sides((matched[1] == 0).nonzero()[0].item(), hard[0].tolist())) > -8
 
 
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_out_of_range_is_refused(label):
+    truth = Truth.of([random_boxes(1), random_boxes(1)], [torch.tensor([0]), torch.tensor([label])])
+    with pytest.raises(ValueError, match="labels must be from 0 to 2"):
+        RULES["task_aligned"](truth, True)
+
+
 def test_a_crowd_is_neither_object_nor_background():
     box, crowd = torch.tensor([[10.0, 10, 40, 40]]), torch.tensor([[0.0, 0, 50, 60]])
     plain, matched = (RULES["atss"](Truth.of([box], [torch.zeros(1)], crowds=c), True)[0] for c in (None, [crowd]))
@@ -91,8 +98,8 @@ def test_a_crowd_is_neither_object_nor_background():
     assert torch.equal(matched, torch.where(within & (plain < 0), IGNORED, plain))
 
 
-def test_atss_matches_mmdetection(shared):
-    saved = np.load(shared / "reference/atss.npz")
+def test_atss_matches_mmdetection():
+    saved = np.load(ROOT / "tests/reference/atss.npz")
     cases = [key.split(".")[0] for key in saved if key.endswith("order_independent") and saved[key]]
     truth = Truth.of(*([torch.from_numpy(saved[f"{case}.{key}"]) for case in cases] for key in ("boxes", "labels")))
     matched = assign.atss(torch.from_numpy(saved["anchors"]), saved["level_hw"].prod(1).tolist(), truth, cover=False)
@@ -108,7 +115,7 @@ def test_a_thousand_objects_take_little_memory():
 import resource, torch
 from varifocal import assign
 from varifocal.models.heads.anchors import nine_per_cell
-from varifocal.models.heads.dense import Grid
+from varifocal.models.heads.grid import Grid
 strides = 8, 16, 32, 64, 128
 grid = Grid([torch.empty(1, 1, -(-800 // s), -(-1344 // s)) for s in strides], strides)
 corners, anchors = torch.rand(1000, 2) * 700, grid.squares(8)

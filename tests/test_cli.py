@@ -6,8 +6,10 @@ from dataclasses import fields
 from helpers import ROOT, python, write
 
 from varifocal import cli
-from varifocal.models.catalog import MODELS
-from varifocal.models.heads.objective import CLASS_LOSSES
+from varifocal.models.heads.assignment import ASSIGNERS
+from varifocal.models.heads.box_losses import BOX_LOSSES
+from varifocal.models.heads.class_losses import CLASS_LOSSES
+from varifocal.models.registry import MODELS
 from varifocal.training.settings import Settings
 
 
@@ -56,8 +58,8 @@ def test_the_version_is_the_changelogs_latest(run):
 
 def test_help_is_complete(run):
     text = "".join(run("train", "--help")[1].split())
-    assert all(name in text for name in [*MODELS, *CLASS_LOSSES])
-    others = {"data", "out", "resume", "config", "report", "device"}
-    assert inspect.signature(cli.training.train).parameters.keys() - others <= {
+    assert all(name in text for name in [*MODELS, *CLASS_LOSSES, *BOX_LOSSES, *ASSIGNERS])
+    others = {"data", "out", "resume", "config", "report", "device", "format", "tensorboard"}
+    assert inspect.signature(cli.training.train).parameters.keys() - others == {
         field.name for field in fields(Settings)
     }

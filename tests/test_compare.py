@@ -6,7 +6,7 @@ from helpers import TINY, write
 
 import varifocal
 from varifocal.comparison.summary import p_value, table
-from varifocal.training.learner import Learner
+from varifocal.training.state import TrainState
 
 
 def test_p_values_match_students_distribution():
@@ -27,7 +27,7 @@ def test_the_table_says_what_is_within_the_noise():
 
 def test_combinations_get_equal_steps_and_an_interrupted_comparison_resumes(shapes, tmp_path, monkeypatch):
     options = TINY | {"models": "vfnet-lite,atss", "switches": "refine", "seeds": 2, "steps": 3}
-    step, calls = Learner.step, []
+    step, calls = TrainState.step, []
 
     def failing_once(*arguments):
         calls.append(None)
@@ -35,7 +35,7 @@ def test_combinations_get_equal_steps_and_an_interrupted_comparison_resumes(shap
             raise ConnectionError
         return step(*arguments)
 
-    monkeypatch.setattr(Learner, "step", failing_once)
+    monkeypatch.setattr(TrainState, "step", failing_once)
     with pytest.raises(ConnectionError):
         varifocal.compare(shapes, out=tmp_path, **options)
     results = varifocal.compare(shapes, out=tmp_path, **options)

@@ -14,7 +14,7 @@ from helpers import ROOT, write
 import varifocal.losses
 
 MODULES = [f"losses.{name}" for name in ("sigmoid", "softmax", "iou", "reweighting", "modules")]
-MODULES += ["ops.star", "ops.suppression", "models.network"]
+MODULES += ["ops.star", "ops.suppression", "models.registry"]
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -9,14 +9,14 @@ import torch
 from helpers import ROOT
 
 import varifocal
-from varifocal.inference.header import FORMAT_VERSION
-from varifocal.models.network import Network
+from varifocal.inference import migration
+from varifocal.models import registry
 from varifocal.training import run_folder
-from varifocal.training.learner import Learner
-from varifocal.training.processes import joined
+from varifocal.training.processes import Processes
+from varifocal.training.state import TrainState
 
 SAVED = ROOT / "tests/saved"
-pytestmark = pytest.mark.parametrize("folder", [SAVED / f"version{n + 1}" for n in range(FORMAT_VERSION)])
+pytestmark = pytest.mark.parametrize("folder", sorted(SAVED.glob("version*")), ids=lambda folder: folder.name)
 
 
 def test_the_model_finds_what_it_found(folder):
@@ -30,10 +30,11 @@ def test_the_model_finds_what_it_found(folder):
 def test_the_run_is_restored_whole_and_finishes(folder, tmp_path):
     tensors, checkpoint = run_folder.read_checkpoint(folder / "run")
     plan = checkpoint.plan
-    with joined("cpu") as processes:
-        learner = Learner(Network(plan.architecture), plan.settings, processes, from_weights=plan.from_weights)
-    learner.restore(tensors)
-    torch.testing.assert_close(learner.state(), tensors, rtol=0, atol=0)
+    network = registry.build(plan.architecture)
+    network.freeze(trained=plan.from_weights)
+    state = TrainState(network, plan.settings, Processes(torch.device("cpu")))
+    state.restore(tensors)
+    torch.testing.assert_close(state.tensors(), tensors, rtol=0, atol=0)
 
     run = shutil.copytree(folder / "run", tmp_path / "run")
     varifocal.train(SAVED / "data", out=run, resume=True, report=False, device="cpu")
@@ -44,6 +45,7 @@ def test_the_run_is_restored_whole_and_finishes(folder, tmp_path):
 
 def test_every_detector_keeps_the_names_and_shapes_of_its_weights(folder):
     for model, expected in json.loads((folder / "weights.json").read_text()).items():
+        model = migration.RENAMED_SINCE_VERSION_1.get(model, model) if folder.name == "version1" else model
         network = varifocal.create(model, num_classes=3, backbone="test_efficientnet", pretrained=False)
         shapes = {name: list(value.shape) for name, value in network.state_dict().items()}
         assert {name: shape for name, shape in shapes.items() if not name.startswith("backbone.")} == expected

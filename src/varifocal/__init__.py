@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from varifocal.inference.importing import import_checkpoint
     from varifocal.inference.loading import load
     from varifocal.inference.predict_files import predict
-    from varifocal.models.network import create
+    from varifocal.models.registry import create, register_model
     from varifocal.records import DataError
     from varifocal.scoring import evaluate
     from varifocal.training.train import train
@@ -27,23 +27,24 @@ _HOMES = {
     "check": "data.checks",
     "compare": "comparison.trials",
     "convert": "data.conversion",
-    "create": "models.network",
+    "create": "models.registry",
     "evaluate": "scoring",
     "export": "inference.export",
     "import_checkpoint": "inference.importing",
     "load": "inference.loading",
     "load_dataset": "data.loading",
     "predict": "inference.predict_files",
+    "register_model": "models.registry",
     "train": "training.train",
 }
 __all__ = [
     "DataError", "Detections", "Detector", "check", "compare", "convert", "create", "evaluate", "export",
-    "import_checkpoint", "load", "load_dataset", "predict", "train",
+    "import_checkpoint", "load", "load_dataset", "predict", "register_model", "train",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("assign", "kernels", "losses", "ops"):
+    if name in ("assign", "kernels", "losses", "models", "ops"):
         return import_module(f"{__name__}.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
@@ -53,4 +54,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "assign", "kernels", "losses", "ops"]
+    return [*__all__, "assign", "kernels", "losses", "models", "ops"]

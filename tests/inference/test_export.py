@@ -75,7 +75,7 @@ def test_a_wrong_graph_or_an_impossible_one_is_refused(trained, exported, tmp_pa
     detector = varifocal.load(trained)
     card = replace(detector.card, preprocessing=replace(detector.card.preprocessing, mean=(90, 90, 90)))
     with pytest.raises(ValueError, match="nothing was written"):
-        export._verify(replace(detector, card=card), exported.read_bytes())
+        export._verify(detector.network, card, exported.read_bytes())
     card = replace(card, suppression=replace(card.suppression, method="soft"))
     with pytest.raises(ValueError, match="no standard operator"):
         varifocal.export(replace(detector, card=card), out=tmp_path / "model.onnx")

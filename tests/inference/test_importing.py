@@ -49,12 +49,13 @@ def test_published_weights_work_by_name(monkeypatch):
     for name, value in model.state_dict().items():
         name = re.sub(r"(_blocks\.\d)\.0", r"\1", re.sub(r"conv\.(\d)\.0", lambda m: f"conv.{2 * int(m[1])}", name))
         weights |= {} if "num_batches" in name else {name: value}
+    weights["backbone.body.bn1.running_var"][0] = 1e-6  # under the eps that it was trained without
     monkeypatch.setattr(torchvision.models._api, "load_state_dict_from_url", lambda *_, **__: weights)
     detector = varifocal.load("retinanet_resnet50_fpn")
     assert detector.classes[1] == "person" and len(set(detector.classes)) == 91
     assert torch.equal(detector.network.head.box_tower[3].conv.weight, model.head.regression_head.conv[3][0].weight)
     norm = detector.network.backbone.body.bn1
-    assert (norm.running_var + norm.eps - 1).abs().max() < 1e-6
+    assert norm(torch.ones(1, 64, 1, 1)).flatten()[:2].tolist() == pytest.approx([1e3, 1], rel=1e-6)
 
 
 @pytest.mark.parametrize("modern", [False, True])
@@ -67,7 +68,7 @@ def test_reads_mmdetections_vfnet(shared, tmp_path, modern):
     meta = {"dataset_meta": {"classes": names}} if modern else {"CLASSES": names}
     torch.save({"state_dict": weights, "meta": meta}, tmp_path / "theirs.pth")
     detector = varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
-    assert detector.network.architecture.backbone == ("resnet101" if modern else "resnet50")
+    assert detector.network.architecture.options["backbone"] == ("resnet101" if modern else "resnet50")
     assert detector.classes == list(names) and detector.card.preprocessing.resized((640, 480)) == (1067, 800)
     assert detector.network.head.refine_scales[3] == weights["bbox_head.scales_refine.3.scale"]
     assert torch.equal(detector.network.neck.outputs[4].weight, weights["neck.fpn_convs.4.conv.weight"])

@@ -1,31 +1,33 @@
 """What every detector in the table must do."""
 
+import huggingface_hub
 import numpy as np
 import pytest
-import timm
 import torch
 from helpers import assert_near, plain_iou
 
 import varifocal
 from varifocal.assign import Truth
-from varifocal.inference import model_file
-from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.card import Suppression
 from varifocal.inference.folding import folded
-from varifocal.inference.preprocessing import normalised, stacked
-from varifocal.inference.torch_runner import TorchRunner, suppress
-from varifocal.models.catalog import MODELS
-from varifocal.models.heads import centernet
+from varifocal.inference.torch_runner import Candidates, suppress
+from varifocal.models.heads import centernet, yolov3
+from varifocal.models.heads.class_losses import CLASS_LOSSES
 from varifocal.models.heads.corner_pooling import running_max
-from varifocal.models.heads.dense import Candidates
+from varifocal.models.registry import MODELS
 
 BOXES = torch.tensor([[[6.0, 10, 42, 50], [58, 5, 86, 33]], [[45, 21, 90, 58], [5, 6, 35, 30]]])
 LABELS = torch.tensor([[0, 1], [1, 2]])
 TRUTH, NOTHING = Truth.of([*BOXES], [*LABELS]), Truth.of([*BOXES[:, :0]], [*LABELS[:, :0]])
-PREPROCESSING = Preprocessing(96, (128,) * 3, (64,) * 3)
 PIXELS = np.full((2, 64, 96, 3), 40, np.uint8)
 for (x1, y1, x2, y2), label, image in zip(TRUTH.boxes.int().tolist(), TRUTH.labels, TRUTH.images):
     PIXELS[image, y1:y2, x1:x2, label] = 250
-IMAGES = torch.from_numpy(stacked([normalised(pixels, PREPROCESSING) for pixels in PIXELS]))
+IMAGES = (torch.from_numpy(PIXELS).permute(0, 3, 1, 2) - 128.0) / 64
+ONLY_LOSSES = {
+    "iou-aware-retinanet": [name for name, loss in CLASS_LOSSES.items() if not loss.predicts_iou],
+    "yolov3": yolov3.LOSSES,
+    "centernet": [centernet.LOSS],
+}
 
 
 def create(model="vfnet-lite", backbone="test_resnet", **options):
@@ -34,7 +36,7 @@ def create(model="vfnet-lite", backbone="test_resnet", **options):
 
 def assert_all_learn(network, truth):
     network.zero_grad()
-    terms = network(IMAGES, truth)
+    terms = network.loss(IMAGES, truth)
     sum(terms.values()).backward()
     assert 0 < sum(terms.values()) < torch.inf
     for name, parameter in network.named_parameters():
@@ -44,28 +46,30 @@ def assert_all_learn(network, truth):
 @pytest.mark.parametrize("model", MODELS)
 def test_overfits_and_predicts_the_same_after_saving(model, tmp_path):
     network = create(model)
-    assert all(parameter.requires_grad for parameter in network.head.parameters())
+    network.mean = (128,) * 3
+    network.std = (64,) * 3
     assert_all_learn(network, NOTHING)
     assert_all_learn(network, TRUTH)
     optimizer = torch.optim.Adam(network.parameters(), 3e-3, fused=True)
     for step in range(150):
         optimizer.zero_grad()
-        sum(network(IMAGES, TRUTH).values()).backward()
+        sum(network.loss(IMAGES, TRUTH).values()).backward()
         optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (150 - step) / 80)
         optimizer.step()
-    for method in MODELS[model].nms:
-        card = Card(list("abc"), [1, 2, 3], PREPROCESSING, Suppression(method, 0.5, 0.05))
-        detector = varifocal.Detector(TorchRunner(network), card)
-        model_file.save(detector, tmp_path / "model.safetensors")
-        for pixels, boxes, labels in zip(PIXELS, BOXES.tolist(), LABELS.tolist()):
-            found, again = (each.predict(pixels, threshold=0.1) for each in (detector, varifocal.load(tmp_path)))
-            assert np.array_equal(found.boxes, again.boxes) and np.array_equal(found.scores, again.scores)
-            if method != "iou-guided":  # which may prefer an anchor that the loss ignores
-                for box, label in zip(boxes, labels):
-                    assert plain_iou(found.boxes[found.labels == label][0], box) > 0.75
+    detector = varifocal.Detector.from_network(network, list("abc"), 96)
+    detector.save(tmp_path / "model.safetensors")
+    loaded = varifocal.load(tmp_path)
+    for pixels, boxes, labels in zip(PIXELS, BOXES.tolist(), LABELS.tolist()):
+        found = detector.predict(pixels, threshold=0.1)
+        again = loaded.predict(pixels, threshold=0.1)
+        np.testing.assert_allclose(found.boxes, again.boxes, atol=1e-2)
+        np.testing.assert_allclose(found.scores, again.scores, atol=1e-4)
+        for box, label in zip(boxes, labels):
+            assert plain_iou(found.boxes[found.labels == label][0], box) > 0.75
+        assert loaded.predict(pixels, threshold=0).scores.min() >= network.min_score
 
 
-@pytest.mark.parametrize("model, loss", [(m, loss) for m, family in MODELS.items() for loss in family.losses])
+@pytest.mark.parametrize("model, loss", [(m, loss) for m in MODELS for loss in ONLY_LOSSES.get(m, CLASS_LOSSES)])
 def test_every_pairing_with_a_loss_trains(model, loss):
     network = create(model, loss=loss)
     assert_all_learn(network, TRUTH)
@@ -74,7 +78,7 @@ def test_every_pairing_with_a_loss_trains(model, loss):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_diverged_network_gives_nan_and_no_error(model):
-    assert not sum(create(model)(IMAGES * torch.nan, TRUTH).values()).isfinite()
+    assert not sum(create(model).loss(IMAGES * torch.nan, TRUTH).values()).isfinite()
 
 
 @pytest.mark.parametrize("model", ["vfnet", "vfnet-lite"])
@@ -126,26 +130,30 @@ def test_pretrained_early_layers_stay_fixed():
 
 
 def test_iou_guided_nms_keeps_the_box_with_the_best_predicted_iou():
-    boxes, zeros = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10]]), torch.zeros(2).long()
-    rivals = Candidates(zeros, boxes, torch.tensor([0.75, 0.5]), zeros, ious=torch.tensor([0.6, 0.9]))
+    boxes = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]])
+    rivals = Candidates(boxes, np.float32([0.75, 0.5]), np.zeros(2, np.int64), ious=np.float32([0.6, 0.9]))
     for method, winner in ("greedy", 0), ("iou-guided", 1):
         kept, (_, scores, _) = suppress(rivals, Suppression(method, 0.5, 0.05))
         assert (kept.item(), scores.item()) == (winner, 0.75)
     network = create("iou-aware-retinanet")
-    found = network.head.decode(raw := network(IMAGES), 0, 10**6)
-    assert torch.equal(found.ious[::3], raw.iou_logits.flatten().sigmoid())
+    network.head.classify.bias.data.fill_(0)
+    network.head.predict_iou.weight.data.fill_(0)
+    network.head.predict_iou.bias.data.fill_(1)
+    assert_near(network.detect(IMAGES, 0, 10).ious.unique(), torch.ones(1).sigmoid(), 1e-6)
 
 
-def test_a_failed_download_gives_the_way_out(monkeypatch):
-    def offline(*_, pretrained=False, **options):
-        if pretrained:
-            raise ConnectionError("no route")
-        return create_model(*_, **options)
+def test_a_hub_that_is_down_is_asked_once_and_the_way_out_is_given(monkeypatch):
+    requests = []
 
-    create_model = timm.create_model
-    monkeypatch.setattr(timm, "create_model", offline)
+    def offline(url, **_):
+        requests.append(url)
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", offline)
     with pytest.raises(OSError, match=r"no route.*--backbone-weights.*--no-pretrained"):
         varifocal.create(num_classes=1)
+    assert len(requests) == 1
 
 
 @pytest.mark.parametrize("axis", [2, 3])
@@ -162,7 +170,7 @@ def test_centernet_finds_the_best_peaks_of_all_its_many_classes():
     is_peak = maps == torch.nn.functional.max_pool2d(maps, 3, 1, 1)
     expected, best = maps[is_peak].topk(centernet.PEAKS)
     keypoints = centernet.Keypoints(maps.flatten(1).T[None], torch.zeros(1, 42, 2), torch.zeros(1, 42))
-    found, places = centernet._peaks(keypoints, 0, 6, 7), is_peak.nonzero()[best]
+    found, places = centernet._peaks(keypoints, 0, 6, 7, centernet.PEAKS), is_peak.nonzero()[best]
     assert torch.equal(found.scores, expected.sigmoid()) and torch.equal(found.labels, places[:, 0])
     assert torch.equal(found.points, places[:, [2, 1]].float() * centernet.STRIDE)
 

@@ -6,7 +6,8 @@ from torchvision.ops import sigmoid_focal_loss
 
 from varifocal.assign import Truth
 from varifocal.models.heads import centernet
-from varifocal.models.heads.objective import ClassLoss, Positives
+from varifocal.models.heads.class_losses import CLASS_LOSSES
+from varifocal.models.heads.positives import Positives
 
 TRUTH = Truth.of([torch.tensor([[0.0, 0, 9, 9]] * 2)], [torch.tensor([1, 0])])
 POSITIVES = Positives.of(torch.tensor([[0, 0, 1, -1, -1, -1, -1, -2]]), TRUTH, 2)
@@ -17,7 +18,7 @@ def test_balanced_cross_entropy_weights_locations_by_their_class():
     logits, weights = torch.randn(1, 8, 2), torch.tensor([1 / 2, 1 / 2, 1] + [1 / 4] * 4)
     terms = binary_cross_entropy_with_logits(logits[0, :7], TARGETS, reduction="none").sum(1)
     assert_near(
-        ClassLoss("balanced-ce")(logits, POSITIVES, IOUS, IOUS), (terms * weights / weights.mean()).sum() / 3, 1e-5
+        CLASS_LOSSES["balanced-ce"](logits, POSITIVES, IOUS, IOUS), (terms * weights / weights.mean()).sum() / 3, 1e-5
     )
 
 
@@ -27,7 +28,7 @@ def test_reweighting_moves_gradient_between_true_classes_only(name, emphasis):
     terms = sigmoid_focal_loss(logits[0, :7], TARGETS)
     true = terms[TARGETS == 1]
     expected = terms[TARGETS == 0].sum() + (true * emphasis * (true.sum() / (true * emphasis).sum()).detach()).sum()
-    found = ClassLoss(name, 0.25, 2)(logits, POSITIVES, IOUS, torch.zeros(3))
+    found = CLASS_LOSSES[name](logits, POSITIVES, IOUS, torch.zeros(3))
     assert_near(*(torch.autograd.grad(loss, logits)[0] for loss in (found, expected / 3)), 1e-4)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near
+from helpers import ROOT, assert_near
 
 import varifocal
 from varifocal.assign import Truth
@@ -11,14 +11,16 @@ from varifocal.inference.card import Suppression
 from varifocal.inference.importing import rename_mmdetection
 from varifocal.inference.preprocessing import Prepared
 from varifocal.inference.torch_runner import per_image, suppress
-from varifocal.models.heads.dense import joined
-from varifocal.models.heads.objective import ClassLoss, Positives
+from varifocal.losses import giou_loss
+from varifocal.models.heads.assignment import choose_assigner
+from varifocal.models.heads.class_losses import CLASS_LOSSES
+from varifocal.models.heads.grid import flatten_levels
 from varifocal.models.heads.vfnet import VarifocalHead
 
 
 @pytest.fixture(scope="module")
-def saved(shared):
-    return {key: torch.from_numpy(value) for key, value in np.load(shared / "reference/vfnet_head.npz").items()}
+def saved():
+    return {key: torch.from_numpy(value) for key, value in np.load(ROOT / "tests/reference/vfnet_head.npz").items()}
 
 
 def under_our_names(saved, prefix):
@@ -27,7 +29,7 @@ def under_our_names(saved, prefix):
 
 
 def forward(saved, dtype=torch.float32):
-    head = VarifocalHead(5, 32, 3, ClassLoss("varifocal", 0.75, 2.0), cover=False).to(dtype)
+    head = VarifocalHead(5, 32, 3, CLASS_LOSSES["varifocal"], giou_loss, choose_assigner("atss", cover=False)).to(dtype)
     head.load_state_dict(under_our_names(saved, "state."))
     maps = [saved[f"feat.{level}"].to(dtype, copy=True).requires_grad_() for level in range(5)]
     return head, maps, head(maps)
@@ -39,7 +41,7 @@ def truth_of(saved, scenario):
         column[0] = saved[f"oversize.gt_{key}"] if scenario == "oversize" else column[0]
         for image in {"last_empty": [1], "all_empty": [0, 1]}.get(scenario, []):
             column[image] = column[image][:0]
-    return Truth.of(*columns, extents=saved["padded.pad_hw"].flip(1) if scenario == "padded" else None)
+    return Truth.of(*columns, padded_sizes=saved["padded.pad_hw"].flip(1) if scenario == "padded" else None)
 
 
 def test_outputs(saved):
@@ -47,13 +49,13 @@ def test_outputs(saved):
     refined = head.refined_distances(raw, torch.arange(2 * 1706)).view(2, -1, 4)
     for name, ours in {"cls_logits": raw.logits, "dist_init": raw.distances, "dist_refined": refined}.items():
         for level, part in enumerate(ours.split(raw.level_sizes, 1)):
-            assert_near(part, joined([saved[f"{name}.{level}"]], ours.shape[2]), 1e-4)
+            assert_near(part, flatten_levels([saved[f"{name}.{level}"]], ours.shape[2]), 1e-4)
 
 
 @pytest.mark.parametrize("scenario", ["main", "padded", "last_empty", "all_empty", "oversize"])
 def test_losses(saved, scenario):
     (head, _, raw), truth = forward(saved), truth_of(saved, scenario)
-    assert torch.equal(Positives.of(head.match(raw, truth), truth, 5).labels, saved[f"{scenario}.labels"])
+    assert torch.equal(head.match(raw, truth).labels, saved[f"{scenario}.labels"])
     for ours, theirs in zip(head.loss(raw, truth).values(), ("cls", "bbox", "bbox_rf"), strict=True):
         assert_near(ours, saved[f"{scenario}.loss_{theirs}"], 1e-4)
 
@@ -77,10 +79,11 @@ def test_detections(saved, case):
         "greedy", *(saved[f"{case}.{k}"].item() for k in ("iou_thr", "score_thr", "max_per_img", "nms_pre"))
     )
     batch = [Prepared(np.empty((*size, 3)), size[::-1]) for size in saved["image_hw"].tolist()]
-    for image, own in enumerate(per_image(head.decode(raw, settings.min_score, settings.per_level), batch, settings)):
-        kept, (_, scores, _) = suppress(own, settings)
+    predictions = head.decode(raw, settings.min_score, settings.per_level)
+    for image, own in enumerate(per_image(predictions, batch, settings, settings.min_score)):
+        _, (our_boxes, scores, our_labels) = suppress(own, settings)
         boxes, labels = saved[f"{case}.{image}.boxes"], saved[f"{case}.{image}.labels"]
-        gaps = (own.boxes[kept, None] - boxes).abs().amax(2) + (own.labels[kept, None] != labels)
+        gaps = (torch.tensor(our_boxes)[:, None] - boxes).abs().amax(2) + (torch.tensor(our_labels)[:, None] != labels)
         assert gaps.amin(0).max() < 0.01 and gaps.amin(1).max() < 0.01
         assert_near(scores, saved[f"{case}.{image}.scores"], 1e-4)
 

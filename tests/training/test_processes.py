@@ -1,6 +1,7 @@
 """Two Gloo processes on loopback. Run as a script, this file is their job."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -10,9 +11,9 @@ from helpers import ROOT, assert_near, python, random_boxes
 import varifocal
 from varifocal.assign import Truth
 from varifocal.training.batches import Batch
-from varifocal.training.learner import Learner
-from varifocal.training.processes import Processes, joined
+from varifocal.training.processes import Processes, init_distributed
 from varifocal.training.settings import Settings
+from varifocal.training.state import TrainState
 
 CASES = [(model, None) for model in ("vfnet-lite", "vfnet", "fcos", "yolov3")] + [("retinanet", "balanced-ce")]
 
@@ -22,11 +23,14 @@ def gradients(processes, model, loss, counts):
     network = varifocal.create(
         model, backbone="test_resnet", num_classes=2, pretrained=False, loss=loss, width=16
     ).double()
-    images, boxes = torch.randn(2, 3, 64, 96).double(), [random_boxes(count, 30, 8, 30) for count in counts]
-    own = slice(processes.rank, None, processes.count)
-    learner = Learner(network, Settings(precision="float32"), processes, from_weights=False)
+    pixels = torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8)
+    boxes = [random_boxes(count, 30, 8, 30) for count in counts]
+    own = slice(processes.rank, None, processes.world_size)
+    state = TrainState(network, Settings(precision="float32"), processes)
     network.eval()
-    learner.gradients([Batch(images[own], Truth.of(boxes[own], [torch.arange(len(b)) % 2 for b in boxes[own]]), [])])
+    truth = Truth.of(boxes[own], [torch.arange(len(each)) % 2 for each in boxes[own]])
+    tables = torch.linspace(-2, 2, 256)[:, None].repeat(2, 1, 3)
+    state.gradients([Batch(pixels[own], tables[own], torch.tensor([[0, 0, 96, 64]] * 2)[own], truth, [])])
     return torch.cat([parameter.grad.flatten() for parameter in network.parameters() if parameter.requires_grad])
 
 
@@ -36,7 +40,12 @@ def torchrun(*arguments):
     options = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return python(
-        "-m", "torch.distributed.run", *options, *arguments, PYTHONPATH=str(ROOT / "tests"), GLOO_SOCKET_IFNAME=loopback
+        "-m",
+        "torch.distributed.run",
+        *options,
+        *arguments,
+        PYTHONPATH=os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]),
+        GLOO_SOCKET_IFNAME=loopback,
     )
 
 
@@ -62,7 +71,7 @@ def test_a_run_bounded_by_time_ends_together_and_counts_each_image_once(trained,
 
 
 if __name__ == "__main__":
-    with joined("cpu") as both:
+    with init_distributed("cpu") as both:
         result = all_gradients(both)
-        if both.writes:
+        if both.is_main_process:
             torch.save(result, sys.argv[1])

@@ -5,18 +5,18 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, plain_iou, random_boxes, write, write_image
+from helpers import assert_near, batches_of, plain_iou, random_boxes, write, write_image
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import varifocal
 from varifocal.data.sizing import suitable_size
-from varifocal.inference.card import Preprocessing
 from varifocal.kernels.nms_numba import voted
 from varifocal.models.depthwise import Depthwise, speed_up_depthwise
-from varifocal.training.batches import Batches
-from varifocal.training.optimizers import Muon
+from varifocal.training.muon import Muon
+
+CPU = torch.device("cpu")
 
 
 @given(st.sampled_from([1, 3, 4, 7]), st.integers(1, 3), st.integers(0, 4), st.integers(7, 12), st.booleans())
@@ -65,17 +65,24 @@ def split_of(folder, size, rows):
 def test_tiny_and_huge_objects_are_both_taught(tmp_path, box, size, crops):
     split = split_of(tmp_path, (1024, 768), [f"{i}.jpg,a,{box}" for i in range(2)])
     assert abs(suitable_size(split) - size) <= 128
-    batches = Batches(split, Preprocessing(size, (0,) * 3, (1,) * 3), batch_size=8, seed=0, crop=128, flips=[True])
+    batches = batches_of(split, size, batch_size=8, crop=128)
     seen = [batches.get(step, range(8)) for step in range(10)]
-    assert {batch.images.shape[3] for batch in seen} == crops
+    assert {batch.pixels.shape[2] for batch in seen} == crops
     assert sum(len(batch.truth.boxes) for batch in seen) >= 64
+
+
+def test_a_device_gets_the_same_images_as_a_cpu(tmp_path):
+    split = split_of(tmp_path, (100, 70), [f"{i}.jpg,a,5,5,30,30" for i in range(2)])
+    batch = batches_of(split, 96, batch_size=8, crop=96).get(0, range(8))
+    assert batch.pixels.dtype == torch.uint8 and batch.regions[:, :2].any()
+    assert torch.equal(batch._looked_up_on(CPU), batch._looked_up_by_opencv())
 
 
 def test_rare_classes_are_shown_more_and_processes_share_one_batch(tmp_path):
     rows = [f"{i}.jpg,common,{x},0,{x + 9},9" for i in range(20) for x in range(0, 200, 10)]
     split = split_of(tmp_path, (256, 64), [*rows, *(f"20.jpg,rare,{x},0,{x + 9},9" for x in range(0, 200, 10))])
-    batches = Batches(split, Preprocessing(256, (0,) * 3, (1,) * 3), batch_size=8, seed=0, crop=64, flips=[True])
+    batches = batches_of(split, 256, batch_size=8, crop=64)
     paths = [path for step in range(60) for path in batches.get(step, range(8)).paths]
     assert len(set(paths)) == 21 and paths.count(str(tmp_path / "20.jpg")) > 1.7 * len(paths) / 21
-    halves = [batches.get(5, slots).images for slots in (range(4), range(4, 8))]
-    assert torch.equal(torch.cat(halves), batches.get(5, range(8)).images)
+    halves = [batches.get(5, slots).images(CPU) for slots in (range(4), range(4, 8))]
+    assert torch.equal(torch.cat(halves), batches.get(5, range(8)).images(CPU))

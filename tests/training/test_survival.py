@@ -16,7 +16,7 @@ import torch
 from helpers import TINY, write
 
 import varifocal
-from varifocal.models.network import Network
+from varifocal.models import DenseDetector
 from varifocal.training import run_folder
 
 KILLS = int(os.environ.get("VARIFOCAL_KILLS", 2))
@@ -26,8 +26,8 @@ on_posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 def start(data, out, **options):
     """A run that saves after every step, so that a kill often lands in the middle of a write."""
     script = f"""
-import varifocal, varifocal.training.loop as loop
-loop.CHECKPOINT_SECONDS = 0, 0
+import varifocal, varifocal.training.checkpoints as checkpoints
+checkpoints.MAX_SECONDS = 0
 varifocal.train({str(data)!r}, out={str(out)!r}, resume=True, **{TINY | options!r})"""
     return subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE)
 
@@ -95,7 +95,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, tmp_path, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(os, "fsync", fsync)
-        patch.setattr("varifocal.training.loop.CHECKPOINT_SECONDS", (0, 0))
+        patch.setattr("varifocal.training.checkpoints.MAX_SECONDS", 0)
         varifocal.train(shapes, out=out, steps=5, **TINY)
     assert run_folder.read_checkpoint(out)[1].history.step == 2 and not list(out.glob(".*.partial"))
     for folder in out, tmp_path / "whole":
@@ -104,9 +104,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, tmp_path, monkeypa
 
 
 def spoil(monkeypatch, effect):
-    forward, calls = Network.forward, iter(range(10**6))
+    loss = DenseDetector.loss
+    calls = iter(range(10**6))
     monkeypatch.setattr(
-        Network, "forward", lambda self, x, truth=None: forward(self, effect(next(calls), x) if truth else x, truth)
+        DenseDetector, "loss", lambda self, images, truth: loss(self, effect(next(calls), images), truth)
     )
 
 
@@ -124,3 +125,15 @@ def test_running_out_of_memory_says_what_to_lower_and_allows_a_retry(shapes, tmp
     with pytest.raises(MemoryError, match="lower --batch-size from 8"):
         varifocal.train(shapes, out=tmp_path, steps=1, **TINY)
     varifocal.train(shapes, out=tmp_path, steps=1, batch_size=4, **TINY)
+
+
+@pytest.mark.parametrize("change", [{"batch_size": 4}, {"size": 64}, {"accumulate": 2}])
+def test_a_run_that_ran_out_of_memory_resumes_as_advised(shapes, tmp_path, monkeypatch, change):
+    monkeypatch.setattr("varifocal.training.checkpoints.MAX_SECONDS", 0)
+    spoil(monkeypatch, lambda step, images: torch.empty(2**60, dtype=torch.uint8) if step == 2 else images)
+    with pytest.raises(MemoryError, match="add --resume"):
+        varifocal.train(shapes, out=tmp_path, epochs=2, **TINY)
+    varifocal.train(shapes, out=tmp_path, resume=True, report=False, **change)
+    plan = run_folder.read_checkpoint(tmp_path)[1].plan
+    assert vars(plan.settings).items() >= change.items() and plan.card.preprocessing.long_side == plan.settings.size
+    assert [each["epoch"] for each in json.loads((tmp_path / "metrics.json").read_text())["epochs"]] == [1, 2]

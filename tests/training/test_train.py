@@ -5,14 +5,14 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, write
+from helpers import TINY, batches_of, write
 
 import varifocal
-from varifocal.inference.card import Preprocessing
-from varifocal.models.catalog import MODELS
-from varifocal.training import learner, loop, optimizers
-from varifocal.training.batches import Batches
-from varifocal.training.settings import Settings, gather
+from varifocal.training import trainer, validation
+from varifocal.training.fine_tuning import match_classes
+from varifocal.training.schedule import Schedule
+from varifocal.training.settings import Settings, gather, parse_setting
+from varifocal.training.state import TrainState
 
 
 def metrics(folder):
@@ -34,8 +34,10 @@ def test_boxes_follow_their_pixels(tmp_path, crop):
     pixels[30:60, 10:70] = 255
     cv2.imwrite(str(tmp_path / "a.png"), pixels)
     write(tmp_path / "a.csv", "file,xmin,ymin,xmax,ymax\na.png,10,30,70,60")
-    split, settings = varifocal.load_dataset(tmp_path).splits["train"], Preprocessing(128, (0,) * 3, (255,) * 3)
-    images, truth, _ = Batches(split, settings, batch_size=16, seed=0, crop=crop, flips=[True, True]).get(0, range(16))
+    split = varifocal.load_dataset(tmp_path).splits["train"]
+    batch = batches_of(split, 128, batch_size=16, crop=crop, augment=bool(crop), flip_vertically=True).get(0, range(16))
+    images = batch.images(torch.device("cpu"))
+    truth = batch.truth
     for image, box in zip(images[truth.images], truth.boxes, strict=True):
         y, x = (image[0] > image[0].max() / 2).nonzero().T
         assert (torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1]) - box).abs().max() < 1
@@ -92,7 +94,7 @@ def test_sixteen_bit_images_are_scaled_as_in_training(tmp_path):
 
 def test_minutes_bound_the_run_and_carry_over_a_resume(shapes, tmp_path, monkeypatch):
     """On a clock that only steps move."""
-    clock, step = [0.0], learner.Learner.step
+    clock, step = [0.0], TrainState.step
 
     def timed_step(*arguments):
         clock[0] += 2
@@ -100,8 +102,8 @@ def test_minutes_bound_the_run_and_carry_over_a_resume(shapes, tmp_path, monkeyp
             raise ConnectionError
         return step(*arguments)
 
-    monkeypatch.setattr(loop.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(learner.Learner, "step", timed_step)
+    monkeypatch.setattr(trainer.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(TrainState, "step", timed_step)
     with pytest.raises(ConnectionError):
         varifocal.train(shapes, out=tmp_path, minutes=1, **TINY)
     clock[0] += 1000
@@ -119,26 +121,38 @@ def test_slow_validations_do_not_follow_each_other_with_nothing_learnt(shapes, t
 
         return timed
 
-    monkeypatch.setattr(loop.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(learner.Learner, "step", taking(1, learner.Learner.step))
-    monkeypatch.setattr(loop, "detect", taking(10, loop.detect))
+    monkeypatch.setattr(trainer.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(TrainState, "step", taking(1, TrainState.step))
+    monkeypatch.setattr(validation, "detect", taking(10, validation.detect))
     varifocal.train(shapes, out=tmp_path, minutes=1, **TINY)
     steps = [each["step"] for each in metrics(tmp_path)["validations"]]
     assert len(set(steps[:-1])) == len(steps) - 1 and metrics(tmp_path)["seconds"] <= 60
 
 
 @pytest.mark.parametrize("model", ["vfnet-lite", "retinanet", "yolov3", "centernet"])
-def test_fine_tuning_carries_class_rows_over_by_name(shapes, tmp_path, model):
+def test_fine_tuning_carries_class_rows_over_by_name(shapes, tmp_path, model, capsys):
     old = varifocal.train(shapes, out=tmp_path / "old", model=model, steps=3, **TINY)
     data = shutil.copytree(shapes, tmp_path / "data")
-    write(data / "classes.txt", "star\nnew\ndisc\nsquare\nother")
+    write(data / "classes.txt", "star\nnew\nDisc\nsquare\nother")
     new = varifocal.train(data, out=tmp_path / "new", init=tmp_path / "old", steps=1, lr=1e-12, report=False)
-    assert new.network.architecture.model == model in MODELS
-    for (before, others), (after, _) in zip(old.network.head.class_layers(), new.network.head.class_layers()):
+    said = "classes kept: star, Disc (from disc), square; new classes: new, other; classes dropped: triangle"
+    assert said in capsys.readouterr().err
+    assert new.card.training["init"] == "old"
+    assert str(tmp_path).encode() not in (tmp_path / "new/model.safetensors").read_bytes()
+    assert new.network.architecture.model == model
+    for (before, others), (after, _) in zip(old.network.class_layers(), new.network.class_layers()):
         before, after = before.weight.unflatten(0, (-1, others + 4)), after.weight.unflatten(0, (-1, others + 5))
         torch.testing.assert_close(after[:, others:][:, [0, 2, 3]], before[:, others:][:, [3, 0, 1]])
         torch.testing.assert_close(after[:, :others], before[:, :others])
         assert not torch.allclose(after[:, others + 1], before[:, others + 1])
+
+
+def test_case_counts_only_where_it_tells_classes_apart():
+    assert match_classes(["Stop Sign", "a", "B", "c_D"], ["A", "stop-sign", "a", "b", "c d", "C d"]) == {
+        0: 1,
+        1: 2,
+        2: 3,
+    }
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -150,8 +164,9 @@ def test_mixed_precision_trains(shapes, tmp_path, precision):
 
 def test_the_published_recipe(shapes, tmp_path):
     settings = Settings(**gather("vfnet-r50-1x", {}))
+    schedule = Schedule(settings, 7330)
     moments = (0, 0), (250, 0.003), (500, 0.006), (60_000, 8 / 12), (85_000, 11 / 12)
-    assert [optimizers.rate_factor(settings, *moment) for moment in moments] == pytest.approx([0.1, 0.55, 1, 0.1, 0.01])
+    assert [schedule.learning_rate(*moment) / 0.01 for moment in moments] == pytest.approx([0.1, 0.55, 1, 0.1, 0.01])
     detector = varifocal.train(shapes, out=tmp_path, config="vfnet-r50-1x", steps=2, short_side=48, **TINY)
     assert detector.network.architecture.model == "vfnet" and detector.card.preprocessing.resized((192, 128)) == (
         72,
@@ -165,3 +180,18 @@ def test_bad_settings_are_named(tmp_path):
     for options in {"minutes": 0}, {"epochs": "3"}, {"precision": "int8"}:
         with pytest.raises(ValueError, match=next(iter(options))):
             gather(None, options)
+
+
+def test_settings_are_read_as_they_are_typed():
+    typed = {
+        "gamma": "2",
+        "flip": "False",
+        "width": " 32",
+        "loss": "focal",
+        "model_options": "top-k=3,kind=a,norm=True",
+    }
+    expected = [2.0, False, 32, "focal", {"top_k": 3, "kind": "a", "norm": True}]
+    assert [parse_setting(*pair) for pair in typed.items()] == expected
+    for name, text in ("width", "wide"), ("lr", "nan"), ("gama", "2"), ("model_options", "3"):
+        with pytest.raises(ValueError, match=name.split("_")[0]):
+            parse_setting(name, text)

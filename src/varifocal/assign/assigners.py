@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from varifocal import boxes
-from varifocal.assign.claims import BACKGROUND, IGNORED, Truth, finish, inside, settle
-
-Claims = tuple[Tensor, Tensor, Tensor]
+from varifocal.assign.matching import BACKGROUND, IGNORED, Matches, finish, inside, resolve_matches
+from varifocal.assign.truth import Truth
 
 
 @torch.no_grad()
@@ -21,26 +20,37 @@ def atss(anchors: Tensor, level_sizes: Sequence[int], truth: Truth, *, top_k: in
     points = boxes.centres(anchors)
     x, y = points.T.contiguous()
 
-    def claim(chunk: slice) -> Claims:
-        own, ends = truth.boxes[chunk], truth.extents[truth.images[chunk]]
-        centre = boxes.centres(own)
-        distance = ((x - centre[:, :1]).square() + (y - centre[:, 1:]).square()).sqrt()
-        distance.masked_fill_((x >= ends[:, :1]) | (y >= ends[:, 1:]), torch.inf)
-        nearest, start = [], 0
-        for level in distance.split(list(level_sizes), 1):
-            nearest.append(level.topk(min(top_k, level.shape[1]), largest=False).indices + start)
-            start += level.shape[1]
-        candidates = torch.cat(nearest, 1)
-        real = distance.gather(1, candidates).isfinite()
-        iou = boxes.iou(anchors[candidates], own[:, None])
-        count = real.sum(1, keepdim=True)
-        mean = (iou * real).sum(1, keepdim=True) / count
-        spread = (((iou - mean) * real).square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
-        within = boxes.distances_to_sides(points[candidates], own[:, None]).amin(-1) > 0.01
-        objects, slots = (real & within & (iou >= mean + spread)).nonzero().T
-        return objects, candidates[objects, slots], iou[objects, slots]
+    def candidate_matches(chunk: slice) -> Matches:
+        true_boxes = truth.boxes[chunk]
+        centres = boxes.centres(true_boxes)
+        distances = ((x - centres[:, :1]).square() + (y - centres[:, 1:]).square()).sqrt()
+        image_ends = truth.padded_sizes[truth.images[chunk]]
+        in_padding = (x >= image_ends[:, :1]) | (y >= image_ends[:, 1:])
+        distances.masked_fill_(in_padding, torch.inf)
 
-    return finish(settle(claim, truth, len(anchors)), anchors, truth, cover)
+        nearest = _nearest_in_each_level(distances, level_sizes, top_k)
+        valid = distances.gather(1, nearest).isfinite()
+        ious = boxes.iou(anchors[nearest], true_boxes[:, None])
+        count = valid.sum(1, keepdim=True)
+        mean = (ious * valid).sum(1, keepdim=True) / count
+        variance = ((ious - mean) * valid).square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
+
+        in_box = boxes.distances_to_sides(points[nearest], true_boxes[:, None]).amin(-1) > 0.01
+        objects, ranks = (valid & in_box & (ious >= mean + variance.sqrt())).nonzero().T
+        return Matches(objects, nearest[objects, ranks], ious[objects, ranks])
+
+    matched = resolve_matches(candidate_matches, truth, len(anchors))
+    return finish(matched, anchors, truth, cover)
+
+
+def _nearest_in_each_level(distances: Tensor, level_sizes: Sequence[int], top_k: int) -> Tensor:
+    nearest = []
+    start = 0
+    for level in distances.split(list(level_sizes), 1):
+        size = level.shape[1]
+        nearest.append(level.topk(min(top_k, size), largest=False).indices + start)
+        start += size
+    return torch.cat(nearest, 1)
 
 
 @torch.no_grad()
@@ -52,27 +62,32 @@ def max_iou(
     Each object also takes its best anchors, ties included.
     """
     left, top, right, bottom = anchors.T.contiguous()
-    areas = boxes.area(anchors)
-    near = torch.zeros(len(truth.extents), len(anchors), dtype=torch.bool, device=anchors.device)
+    anchor_areas = boxes.area(anchors)
+    near_an_object = torch.zeros(truth.batch_size, len(anchors), dtype=torch.bool, device=anchors.device)
 
-    def claim(chunk: slice) -> Claims:
-        own = truth.boxes[chunk]
-        x1, y1, x2, y2 = own.T[:, :, None]
+    def candidate_matches(chunk: slice) -> Matches:
+        true_boxes = truth.boxes[chunk]
+        x1, y1, x2, y2 = true_boxes.T[:, :, None]
         # By coordinate and in place, which at this size is several times faster than `boxes.iou`.
         overlap = torch.minimum(right, x2).sub_(torch.maximum(left, x1)).clamp_(min=0)
         overlap *= torch.minimum(bottom, y2).sub_(torch.maximum(top, y1)).clamp_(min=0)
-        iou = overlap.div_((areas + boxes.area(own)[:, None]).sub_(overlap))
-        best = iou.amax(1).clamp(min=boxes.EPS)
-        objects, locations = (iou >= best.clamp(max=negative)[:, None]).nonzero().T
-        value = iou[objects, locations]
-        close = value >= negative
-        near[truth.images[chunk][objects[close]], locations[close]] = True
-        is_best = value == best[objects]
-        keep = is_best | (value >= positive)
-        return objects[keep], locations[keep], (value + is_best)[keep]
+        union = (anchor_areas + boxes.area(true_boxes)[:, None]).sub_(overlap)
+        all_ious = overlap.div_(union)
 
-    matched = settle(claim, truth, len(anchors))
-    return finish(matched.masked_fill_(near & (matched == BACKGROUND), IGNORED), anchors, truth, cover)
+        best_ious = all_ious.amax(1).clamp(min=boxes.EPS)
+        objects, locations = (all_ious >= best_ious.clamp(max=negative)[:, None]).nonzero().T
+        ious = all_ious[objects, locations]
+        near = ious >= negative
+        near_an_object[truth.images[chunk][objects[near]], locations[near]] = True
+
+        is_best = ious == best_ious[objects]
+        keep = is_best | (ious >= positive)
+        quality = ious + is_best  # an object's best anchor outranks any other match
+        return Matches(objects[keep], locations[keep], quality[keep])
+
+    matched = resolve_matches(candidate_matches, truth, len(anchors))
+    matched.masked_fill_(near_an_object & (matched == BACKGROUND), IGNORED)
+    return finish(matched, anchors, truth, cover)
 
 
 @torch.no_grad()
@@ -80,14 +95,16 @@ def fcos(anchors: Tensor, ranges: Tensor, truth: Truth, *, cover: bool = True) -
     """FCOS: points inside a box whose farthest side is within their [N, 2] `ranges`; the smallest box wins."""
     points = boxes.centres(anchors)
 
-    def claim(chunk: slice) -> Claims:
-        own = truth.boxes[chunk]
-        objects, locations = inside(points, own).nonzero().T
-        reach = boxes.distances_to_sides(points[locations], own[objects]).amax(-1)
-        keep = (reach >= ranges[locations, 0]) & (reach <= ranges[locations, 1])
-        return objects[keep], locations[keep], -boxes.area(own)[objects[keep]]
+    def candidate_matches(chunk: slice) -> Matches:
+        true_boxes = truth.boxes[chunk]
+        objects, locations = inside(points, true_boxes).nonzero().T
+        farthest = boxes.distances_to_sides(points[locations], true_boxes[objects]).amax(-1)
+        in_range = (farthest >= ranges[locations, 0]) & (farthest <= ranges[locations, 1])
+        objects = objects[in_range]
+        return Matches(objects, locations[in_range], -boxes.area(true_boxes)[objects])
 
-    return finish(settle(claim, truth, len(anchors)), anchors, truth, cover)
+    matched = resolve_matches(candidate_matches, truth, len(anchors))
+    return finish(matched, anchors, truth, cover)
 
 
 @torch.no_grad()
@@ -108,25 +125,35 @@ def task_aligned(
     `logits` is [B, N, C] and `predicted` is [B, N, 4]. With `inside_first`, only points inside the box compete
     for the `top_k` places, which is also much cheaper.
     """
+    truth.check_labels(logits.shape[2])
     points = boxes.centres(anchors)
-    sides = () if inside_first else predicted.permute(2, 0, 1).contiguous()
 
-    def touching(own: Tensor, images: Tensor) -> Tensor:
-        """No other prediction has an IoU above 0."""
-        left, top, right, bottom = (side.index_select(0, images) for side in sides)
-        x1, y1, x2, y2 = own.T[:, :, None]
-        return (left < x2) & (right > x1) & (top < y2) & (bottom > y1)
+    def candidate_matches(chunk: slice) -> Matches:
+        true_boxes = truth.boxes[chunk]
+        images = truth.images[chunk]
+        labels = truth.labels[chunk]
 
-    def claim(chunk: slice) -> Claims:
-        own, images, labels = truth.boxes[chunk], truth.images[chunk], truth.labels[chunk]
-        within = inside(points, own)
-        objects, locations = (within if inside_first else touching(own, images)).nonzero().T
-        iou = boxes.iou(predicted[images[objects], locations].float(), own[objects])
-        score = logits[images[objects], locations, labels[objects]].float().sigmoid()
-        alignment = own.new_zeros(within.shape).index_put_((objects, locations), score**alpha * iou**beta)
-        values, best = alignment.topk(min(top_k, len(points)))
-        objects, slots = ((values > 0) & within.gather(1, best)).nonzero().T
-        locations = best[objects, slots]
-        return objects, locations, boxes.iou(predicted[images[objects], locations].float(), own[objects])
+        def ious_of(objects: Tensor, locations: Tensor) -> Tensor:
+            return boxes.iou(predicted[images[objects], locations].float(), true_boxes[objects])
 
-    return finish(settle(claim, truth, len(anchors)), anchors, truth, cover)
+        in_box = inside(points, true_boxes)
+        competing = in_box if inside_first else _touching(predicted, true_boxes, images)
+        objects, locations = competing.nonzero().T
+        scores = logits[images[objects], locations, labels[objects]].float().sigmoid()
+        alignment = true_boxes.new_zeros(in_box.shape)
+        alignment[objects, locations] = scores**alpha * ious_of(objects, locations) ** beta
+
+        best = alignment.topk(min(top_k, len(points)))
+        objects, ranks = ((best.values > 0) & in_box.gather(1, best.indices)).nonzero().T
+        locations = best.indices[objects, ranks]
+        return Matches(objects, locations, ious_of(objects, locations))
+
+    matched = resolve_matches(candidate_matches, truth, len(anchors))
+    return finish(matched, anchors, truth, cover)
+
+
+def _touching(predicted: Tensor, true_boxes: Tensor, images: Tensor) -> Tensor:
+    """[objects, N]: the predictions that have an IoU above 0."""
+    left, top, right, bottom = predicted.permute(2, 0, 1).contiguous().index_select(1, images)
+    x1, y1, x2, y2 = true_boxes.T[:, :, None]
+    return (left < x2) & (right > x1) & (top < y2) & (bottom > y1)

@@ -21,4 +21,6 @@ def import_checkpoint(
 ) -> None:
     """Turn another library's weights into a model of ours."""
     detector = varifocal.import_checkpoint(checkpoint, out=out)
-    print(f"{detector.network.architecture.model} with {len(detector.classes)} classes, written to {out}")
+    architecture = detector.network.architecture
+    assert architecture
+    print(f"{architecture.model} with {len(detector.classes)} classes, written to {out}")

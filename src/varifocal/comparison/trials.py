@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,15 @@ from varifocal.comparison.summary import write_summary
 from varifocal.data.names import split_named
 from varifocal.evaluation.evaluate import run_evaluation
 from varifocal.evaluation.matching import rank_correlation, true_ious
-from varifocal.inference.loading import load
-from varifocal.models.catalog import DEFAULT_MODEL, MODELS
+from varifocal.models.registry import DEFAULT_MODEL, default_options
 from varifocal.training import run_folder
-from varifocal.training.planning import choose_architecture
-from varifocal.training.processes import joined
-from varifocal.training.settings import SWITCHES, Settings, gather
+from varifocal.training.planning import resolve_architecture
+from varifocal.training.processes import init_distributed
+from varifocal.training.settings import gather
 from varifocal.training.train import train
 
 TERMS = "terms.json"
+SWITCHES = "star", "refine"
 
 
 def compare(
@@ -50,11 +49,11 @@ def compare(
     terms, folder = gather(config, options), Path(out)
     first_seed = terms.pop("seed", 0)
     if "init" not in terms:  # each model's own default would make it a contest of backbones
-        terms.setdefault("backbone", MODELS[DEFAULT_MODEL].backbone)
+        terms.setdefault("backbone", default_options(DEFAULT_MODEL)["backbone"])
     combinations = _combinations(_names(models), _names(losses), _names(switches), terms)
     results: list[dict[str, Any]] = []
-    with joined(device) as processes:
-        if processes.writes:
+    with init_distributed(device) as processes:
+        if processes.is_main_process:
             _hold_to(terms, folder)
         for seed, (name, varied) in product(range(first_seed, first_seed + seeds), combinations.items()):
             processes.say(f"\nrun {len(results) + 1} of {seeds * len(combinations)}: {name}, seed {seed}")
@@ -64,10 +63,10 @@ def compare(
             figures = {key: scored.figures[key] for key in ("split", "AP", "AP50", "AP75", "per_class")}
             correlation = rank_correlation(*true_ious(scored.split, scored.found))
             results.append({"name": name, **varied, "seed": seed, **figures, "score_iou_correlation": correlation})
-            if processes.writes:
+            if processes.is_main_process:
                 history = json.loads((run / run_folder.METRICS).read_bytes())
                 results[-1] |= {key: history[key] for key in ("step", "seconds", "validations")}
-        if processes.writes:
+        if processes.is_main_process:
             files.write(folder / "results.json", json.dumps(results, indent=1).encode())
             write_summary(results, folder)
     return results
@@ -81,14 +80,11 @@ def _combinations(
     models: list[str], losses: list[str], switches: list[str], terms: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """By name. A pairing that makes no sense is refused here, before anything has been trained."""
-    start = load(terms["init"], device="cpu") if "init" in terms else None
     combinations = {}
-    settings = Settings(**terms)
     for model, loss in product(models or [""], losses or [""]):
-        asked = replace(settings, model=model or settings.model, loss=loss or settings.loss)
-        architecture = choose_architecture(asked, 1, start)
-        chosen = {"model": architecture.model, "loss": architecture.class_loss().name}
-        own = [switch for switch in SWITCHES if switch in switches and switch in architecture.family.switches]
+        architecture = resolve_architecture(terms | gather(None, {"model": model or None, "loss": loss or None}))
+        chosen = {"model": architecture.model, "loss": architecture.options["loss"]}
+        own = [switch for switch in SWITCHES if switch in switches and switch in architecture.options]
         for states in product((True, False), repeat=len(own)):
             off = [f"no-{switch}" for switch, on in zip(own, states) if not on]
             combinations[" ".join([*chosen.values(), *off])] = chosen | dict(zip(own, states))

@@ -1,17 +1,20 @@
 """All that a model needs besides its network, as plain values. Every model file holds it as JSON."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray
 
 from varifocal.data.images import Levels
+from varifocal.data.memory import ImageMemory
 from varifocal.records import Id
 
 DEFAULT_THRESHOLD = 0.3
 MAX_SIZE = 8192
-VOTER_IOU, VOTER_SCORE = 0.5, 0.5  # a box votes by how far it passes this IoU, and this share of the kept box's score
+CANDIDATES_PER_OBJECT = 10  # about as many as a dense head has positives
+VOTER_IOU = 0.5  # a box votes by how far it passes this IoU with the kept box,
+VOTER_SCORE = 0.5  # and this share of the kept box's score
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,35 @@ class Preprocessing:
     def scale(self, size: tuple[int, int]) -> float:
         return min(self.long_side / max(size), (self.short_side or self.long_side) / min(size))
 
-    def resized(self, size: tuple[int, int]) -> tuple[int, int]:
+    def resized(self, size: tuple[int, int], within: tuple[int, int] | None = None) -> tuple[int, int]:
+        """The width and height that the network sees. `within` replaces the limits, for a graph of fixed shape."""
+        scale = self.scale(size)
+        if within is not None:
+            scale = min(within[0] / size[0], within[1] / size[1])
         rounding = 0 if self.resize == "torchvision" else 0.5
-        width, height = (max(1, int(side * self.scale(size) + rounding)) for side in size)
+        width, height = (max(1, int(side * scale + rounding)) for side in size)
         return width, height
 
 
 @dataclass(frozen=True)
 class Suppression:
-    method: Literal["greedy", "soft", "iou-guided"]
+    """What happens to a network's candidates."""
+
+    method: Literal["greedy", "soft", "iou-guided", "none"]
     iou: float
     min_score: float
     max_detections: int = 100
-    per_level: int = 1000  # candidates
+    per_level: int = 1000  # the `top_k` of the network's `detect`
     drop_empty: bool = True  # torchvision keeps boxes that clipping has flattened
     vote: bool = False  # whether each kept box becomes a weighted mean of those like it
+
+    def lowest_useful_score(self, threshold: float) -> float:
+        """No candidate under this changes the detections that reach `threshold`."""
+        if self.method == "iou-guided":  # any candidate may win by its IoU
+            return self.min_score
+        if self.vote:
+            threshold *= VOTER_SCORE
+        return max(self.min_score, threshold - 1e-6)
 
 
 @dataclass(frozen=True)
@@ -58,8 +75,9 @@ class Calibration:
     def probabilities(self, scores: ndarray, labels: ndarray) -> ndarray:
         chances = np.empty_like(scores)
         for label in set(labels.tolist()):
-            curve, own = self.curves[label], labels == label
-            chances[own] = np.interp(scores[own], np.linspace(0, 1, len(curve)), curve)
+            curve = self.curves[label]
+            rows = labels == label
+            chances[rows] = np.interp(scores[rows], np.linspace(0, 1, len(curve)), curve)
         return chances
 
 
@@ -71,15 +89,22 @@ class Card:
     suppression: Suppression
     calibration: Calibration | None = None
     held_out: list[str] = field(default_factory=list)  # fingerprints of the images set aside for validation
+    memory: ImageMemory | None = None  # of the images that it was trained on
+    validation: dict[str, float] = field(default_factory=dict)  # AP, AP50 and images, for these weights
+    training: dict[str, Any] = field(default_factory=dict)  # how it was trained; it holds no path
 
     def __post_init__(self) -> None:
-        fitted = {len(self.calibration.thresholds), len(self.calibration.curves)} if self.calibration else set()
-        if {len(self.category_ids), *fitted} != {len(self.classes)}:
+        counts = {len(self.classes), len(self.category_ids)}
+        if self.calibration:
+            counts |= {len(self.calibration.thresholds), len(self.calibration.curves)}
+        if len(counts) > 1:
             raise ValueError("there must be one category id, threshold and curve for each class")
 
     def thresholds(self, override: float | None = None) -> ndarray:
-        if override is None and self.calibration:
+        if override is not None:
+            if not 0 <= override <= 1:
+                raise ValueError(f"threshold must be from 0 to 1, not {override}")
+            return np.full(len(self.classes), override)
+        if self.calibration:
             return np.array(self.calibration.thresholds)
-        if override is not None and not 0 <= override <= 1:
-            raise ValueError(f"threshold must be from 0 to 1, not {override}")
-        return np.full(len(self.classes), DEFAULT_THRESHOLD if override is None else override)
+        return np.full(len(self.classes), DEFAULT_THRESHOLD)

@@ -1,5 +1,6 @@
 """A trained model, ready to predict."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, overload
@@ -16,7 +17,7 @@ from varifocal.prefetch import CORES, prefetched
 from varifocal.records import DataError
 
 if TYPE_CHECKING:
-    from varifocal.models.network import Network
+    from varifocal.models.contract import DetectionModel
 
 Found = tuple[ndarray, ndarray, ndarray]  # boxes in the resized image, scores and labels
 DECODERS = min(8, max(1, CORES // 2))
@@ -39,10 +40,24 @@ class Detector:
         return self.card.classes
 
     @property
-    def network(self) -> "Network":
-        if not hasattr(self.runner, "network"):
+    def network(self) -> "DetectionModel":
+        """Changes to it apply at once. For that, prediction gives up its faster, folded copy from here on."""
+        if not hasattr(self.runner, "share"):
             raise ValueError("this needs the model.safetensors; an ONNX file can only predict and be evaluated")
-        return self.runner.network
+        return self.runner.share()
+
+    @staticmethod
+    def from_network(network: "DetectionModel", classes: Sequence[str], size: int) -> Detector:
+        """Predict with a network as it is at each call. `size` is the long side that images are resized to."""
+        from varifocal.inference.torch_runner import from_network
+
+        return from_network(network, classes, size)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.safetensors` file that `load` opens. The network must be a registered model."""
+        from varifocal.inference.model_file import save
+
+        save(self, path)
 
     def __repr__(self) -> str:
         return f"Detector({len(self.classes)} classes, size {self.card.preprocessing.long_side})"

@@ -6,21 +6,27 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from varifocal import files
+from varifocal.console import say
 from varifocal.data.names import listed
 from varifocal.devices import choose_device
 from varifocal.inference import model_file
 from varifocal.inference.card import Card, Preprocessing, Suppression
 from varifocal.inference.detector import Detector
-from varifocal.inference.torch_runner import TorchRunner
-from varifocal.models.network import Architecture, Network
+from varifocal.inference.torch_runner import TorchRunner, torch_runner_of
+from varifocal.models import registry
+from varifocal.models.contract import IMAGENET_MEAN, IMAGENET_STD, Architecture, DetectionModel
 from varifocal.records import DataError, Id
 
 TORCHVISION_MODELS = "retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2", "fcos_resnet50_fpn"
-_MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+LONG_SIDE = 1333
+SHORT_SIDE = 800
+COCO_CATEGORY_IDS = 91  # torchvision has a class for each, used or not
 _NORM_EPS = 1e-5
 Weights = dict[str, Tensor]
 
@@ -51,35 +57,41 @@ _TORCHVISION = {
 
 def import_checkpoint(checkpoint: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> Detector:
     """Convert a checkpoint of MMDetection's VFNet, or of torchvision's RetinaNet or FCOS, and save it as `out`."""
-    path, out = Path(checkpoint), Path(out)
+    path = Path(checkpoint)
+    out = Path(out)
     if out.exists():
         raise FileExistsError(f"{out} already exists; choose another name")
     if not path.exists() and str(checkpoint) in TORCHVISION_MODELS:
         detector = download_torchvision(str(checkpoint), "cpu")
     else:
         weights, meta = _read(path)
-        from_mmdetection = any(name.startswith(("bbox_head.", "neck.")) for name in weights)
-        detector = _from_mmdetection(path, weights, meta) if from_mmdetection else _from_torchvision(path, weights)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    model_file.save(detector, out)
+        if any(name.startswith(("bbox_head.", "neck.")) for name in weights):
+            detector = _from_mmdetection(path, weights, meta)
+        else:
+            detector = _from_torchvision(path, weights)
+    network = torch_runner_of(detector).network
+    assert network.architecture
+    files.save({out: model_file.encode(network, network.architecture, detector.card)}, "import")
     return detector
 
 
 def download_torchvision(name: str, device: str | torch.device | None) -> Detector:
     from torchvision.models import get_model_weights
 
+    published = get_model_weights(name)["COCO_V1"]
     try:
-        weights = get_model_weights(name)["COCO_V1"].get_state_dict(check_hash=True, weights_only=True)
+        weights = published.get_state_dict(check_hash=True, weights_only=True)
     except (OSError, RuntimeError) as error:
-        url = get_model_weights(name)["COCO_V1"].url
         raise OSError(
-            f"{name} could not be downloaded ({error}); get {url} and run `varifocal import` on it"
+            f"{name} could not be downloaded ({error}); get {published.url} and run `varifocal import` on it"
         ) from error
     detector = _from_torchvision(Path(name), weights)
-    return Detector(TorchRunner(detector.network.to(choose_device(device))), detector.card)
+    torch_runner_of(detector).network.to(choose_device(device))
+    return detector
 
 
 def _read(path: Path) -> tuple[Weights, dict[str, Any]]:
+    """The state dict, and MMDetection's `meta` if there is one."""
     if not path.is_file():
         raise DataError(f"{path}: no such file")
     try:
@@ -94,16 +106,22 @@ def _read(path: Path) -> tuple[Weights, dict[str, Any]]:
         ) from error
     except Exception as error:  # a file of another kind can fail in any way
         raise DataError(f"{path}: truncated or not a PyTorch checkpoint ({str(error)[:120]})") from error
-    contents = contents if isinstance(contents, dict) else {}
-    weights = next((contents[k] for k in ("state_dict", "model", "model_state_dict") if k in contents), contents)
+    if not isinstance(contents, dict):
+        contents = {}
+    usual_keys = "state_dict", "model", "model_state_dict"
+    weights = next((contents[key] for key in usual_keys if key in contents), contents)
     if not isinstance(weights, dict) or not weights or not all(isinstance(v, Tensor) for v in weights.values()):
         raise DataError(f"{path}: it holds no state dict; its keys are {listed([*map(str, contents)], 6) or 'none'}")
+    weights = {str(name).removeprefix("module."): value for name, value in weights.items()}
     meta = contents.get("meta")
-    return {str(k).removeprefix("module."): v for k, v in weights.items()}, meta if isinstance(meta, dict) else {}
+    return weights, meta if isinstance(meta, dict) else {}
 
 
 def _renamed(name: str, rules: dict[str, str]) -> str:
-    return next((re.sub(f"^{old}", new, name) for old, new in rules.items() if re.match(old, name)), name)
+    for old, new in rules.items():
+        if re.match(old, name):
+            return re.sub(f"^{old}", new, name)
+    return name
 
 
 def rename_mmdetection(weights: Weights) -> tuple[Weights, dict[str, str]]:
@@ -117,8 +135,10 @@ def rename_mmdetection(weights: Weights) -> tuple[Weights, dict[str, str]]:
     return {ours: weights[theirs] for ours, theirs in sources.items()}, sources
 
 
-def _rows(weights: Weights, per_class: int = 1) -> int:
-    return max(1, weights["head.classify.bias"].numel() // per_class) if "head.classify.bias" in weights else 1
+def _count_classes(weights: Weights, anchors_per_cell: int = 1) -> int:
+    if "head.classify.bias" not in weights:
+        return 1  # the missing key is reported with the others
+    return max(1, weights["head.classify.bias"].numel() // anchors_per_cell)
 
 
 def _resnet(weights: Weights) -> str:
@@ -127,45 +147,98 @@ def _resnet(weights: Weights) -> str:
 
 def _from_mmdetection(path: Path, source: Weights, meta: dict[str, Any]) -> Detector:
     weights, sources = rename_mmdetection(source)
-    count, dataset = _rows(weights), meta.get("dataset_meta") or {}
-    network = _filled(path, Architecture("vfnet", count, _resnet(weights)), weights, sources)
-    given = meta.get("CLASSES") or dataset.get("classes") or dataset.get("CLASSES")
-    names = [str(name) for name in ([given] if isinstance(given, str) else given or range(count))]
-    if len(names) != count:
-        raise DataError(f"{path}: it lists {len(names)} class names, but its weights have {count} classes")
-    coco = {name: category for category, name in enumerate(_coco_names())}
-    ids: list[Id] = [coco.get(name.replace("_", " "), 0) for name in names]
-    ids = ids if count == 80 and all(ids) else list(range(1, count + 1))
-    preprocessing = Preprocessing(1333, _MEAN, _STD, 800, "mmdetection")
+    num_classes = _count_classes(weights)
+    network = _filled(path, Architecture("vfnet", num_classes, {"backbone": _resnet(weights)}), weights, sources)
+    _check_mmdetection_config(path, str(meta.get("cfg") or meta.get("config") or ""))
+
+    dataset = meta.get("dataset_meta") or {}
+    given = meta.get("CLASSES") or dataset.get("classes") or dataset.get("CLASSES") or range(num_classes)
+    if isinstance(given, str):
+        given = [given]
+    names = [str(name) for name in given]
+    if len(names) != num_classes:
+        raise DataError(f"{path}: it lists {len(names)} class names, but its weights have {num_classes} classes")
+
+    coco_ids = {name: category for category, name in enumerate(_coco_names())}
+    ids: list[Id] = [coco_ids.get(name.replace("_", " "), 0) for name in names]
+    if num_classes != 80 or not all(ids):
+        ids = list(range(1, num_classes + 1))
+    preprocessing = Preprocessing(LONG_SIDE, IMAGENET_MEAN, IMAGENET_STD, SHORT_SIDE, "mmdetection")
     return Detector(TorchRunner(network), Card(names, ids, preprocessing, Suppression("greedy", 0.6, 0.05)))
+
+
+def _check_mmdetection_config(path: Path, config: str) -> None:
+    """Refuse what the weights' names and shapes do not show. The config is Python, so it is only searched."""
+    if not config:
+        say(f"{path} holds no config, so it is taken to have a PyTorch-style ResNet and ImageNet's RGB normalisation")
+
+    def values(key: str, pattern: str) -> list[str]:
+        return re.findall(rf"""\b{key}['"]?\s*[=:]\s*{pattern}""", config)
+
+    differences = []
+    if "caffe" in values("style", r"""['"](\w+)"""):
+        differences.append("a caffe-style ResNet")
+    if "False" in values("(?:bgr_)?to_rgb", r"(\w+)"):
+        differences.append("BGR input")
+    for key, expected in ("mean", IMAGENET_MEAN), ("std", IMAGENET_STD):
+        for text in values(key, r"[\[(]([-\d.,\s]+)[\])]"):
+            numbers = [float(number) for number in text.replace(",", " ").split()]
+            if len(numbers) == 3 and not np.allclose(numbers, expected, atol=0.01):
+                differences.append(f"a {key} of {numbers}")
+    if differences:
+        raise DataError(
+            f"{path}: it was trained with {', '.join(dict.fromkeys(differences))}. "
+            "Only a PyTorch-style ResNet with ImageNet's RGB normalisation can be imported"
+        )
 
 
 def _from_torchvision(path: Path, source: Weights) -> Detector:
     is_fcos = "head.regression_head.bbox_ctrness.weight" in source
-    rules = dict(_TORCHVISION)
-    for theirs, ours in ("classification_head", "class_tower"), ("regression_head", "box_tower"):
-        old, new = rf"head\.{theirs}\.conv\.", f"head.{ours}."
-        rules |= {old + r"(\d)\.0\.": new + r"\1.conv.", old + r"(\d)\.1\.": new + r"\1.gn."}
-        for block in range(4):  # FCOS, and RetinaNet's published file, number their layers straight through
-            first = block * (3 if is_fcos else 2)
-            rules |= {rf"{old}{first}\.": f"{new}{block}.conv.", rf"{old}{first + 1}\.": f"{new}{block}.gn."}
+    rules = _TORCHVISION | _torchvision_tower_rules(layers_per_block=3 if is_fcos else 2)
     sources = {_renamed(name, rules): name for name in source}
     weights = {ours: source[theirs] for ours, theirs in sources.items()}
-    count = _rows(weights, 1 if is_fcos else 9)
-    switches = {"torchvision": True} | ({} if is_fcos else {"norm": "head.box_tower.0.gn.weight" in weights})
-    frozen = not any(name.endswith("num_batches_tracked") for name in weights)
-    if frozen and count == 91 and not is_fcos and not switches["norm"]:  # trained, and served, with an eps of 0
-        weights |= {name: value - _NORM_EPS for name, value in weights.items() if name.endswith("running_var")}
-    architecture = Architecture("fcos" if is_fcos else "retinanet", count, _resnet(weights), switches=switches)
-    names = _coco_names() if count == 91 else [str(label) for label in range(count)]
-    iou, min_score, limit = (0.6, 0.2, 100) if is_fcos else (0.5, 0.05, 300)
-    card = Card(
-        [f"unused {label}" if name == "N/A" else name for label, name in enumerate(names)],
-        list(range(count)),
-        Preprocessing(1333, _MEAN, _STD, 800, "torchvision"),
-        Suppression("greedy", iou, min_score, limit, drop_empty=False),
-    )
+    if is_fcos:
+        architecture = Architecture("torchvision-fcos", _count_classes(weights), {"backbone": _resnet(weights)})
+        suppression = Suppression("greedy", 0.6, 0.2, 100, drop_empty=False)
+    else:
+        is_v2 = "head.box_tower.0.gn.weight" in weights
+        options = {"backbone": _resnet(weights), "norm": is_v2}
+        architecture = Architecture("torchvision-retinanet", _count_classes(weights, 9), options)
+        suppression = Suppression("greedy", 0.5, 0.05, 300, drop_empty=False)
+        has_frozen_norms = not any(name.endswith("num_batches_tracked") for name in weights)
+        if has_frozen_norms and architecture.num_classes == COCO_CATEGORY_IDS and not is_v2:
+            weights |= _scales_without_eps(weights)
+
+    names = [str(label) for label in range(architecture.num_classes)]
+    if architecture.num_classes == COCO_CATEGORY_IDS:
+        names = [f"unused {label}" if name == "N/A" else name for label, name in enumerate(_coco_names())]
+    preprocessing = Preprocessing(LONG_SIDE, IMAGENET_MEAN, IMAGENET_STD, SHORT_SIDE, "torchvision")
+    card = Card(names, list(range(len(names))), preprocessing, suppression)
     return Detector(TorchRunner(_filled(path, architecture, weights, sources)), card)
+
+
+def _torchvision_tower_rules(layers_per_block: int) -> dict[str, str]:
+    rules = {}
+    for theirs, ours in ("classification_head", "class_tower"), ("regression_head", "box_tower"):
+        old = rf"head\.{theirs}\.conv\."
+        rules[old + r"(\d)\.0\."] = rf"head.{ours}.\1.conv."
+        rules[old + r"(\d)\.1\."] = rf"head.{ours}.\1.gn."
+        for block in range(4):  # FCOS, and RetinaNet's published file, number their layers straight through
+            first = block * layers_per_block
+            rules[rf"{old}{first}\."] = f"head.{ours}.{block}.conv."
+            rules[rf"{old}{first + 1}\."] = f"head.{ours}.{block}.gn."
+    return rules
+
+
+def _scales_without_eps(weights: Weights) -> Weights:
+    """The published RetinaNet is trained and served with an eps of 0. These scales cancel the eps that we add."""
+    scales = {}
+    for name, variance in weights.items():
+        scale_name = name.removesuffix("running_var") + "weight"
+        if name.endswith("running_var") and scale_name in weights:
+            variance = variance.double().clamp(min=torch.finfo(torch.float32).tiny)
+            scales[scale_name] = (weights[scale_name] * (1 + _NORM_EPS / variance).sqrt()).float()
+    return scales
 
 
 def _coco_names() -> list[str]:
@@ -175,8 +248,8 @@ def _coco_names() -> list[str]:
     return FCOS_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
 
 
-def _filled(path: Path, architecture: Architecture, weights: Weights, sources: dict[str, str]) -> Network:
-    network = Network(architecture)
+def _filled(path: Path, architecture: Architecture, weights: Weights, sources: dict[str, str]) -> DetectionModel:
+    network = registry.build(architecture)
     wanted = network.state_dict()
     misfits = {
         "not expected": [sources[name] for name in weights if name not in wanted],
@@ -189,4 +262,8 @@ def _filled(path: Path, architecture: Architecture, weights: Weights, sources: d
             f"{path}: not MMDetection's VFNet on ResNet-50 or -101, nor torchvision's RetinaNet or FCOS. Keys {details}"
         )
     network.load_state_dict(wanted | weights)
+    try:
+        model_file.check_finite(network)
+    except ValueError as error:
+        raise DataError(f"{path}: {error}") from error
     return network.eval()

@@ -2,72 +2,191 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
+from torch import Tensor
 
 from varifocal import kernels, ops
-from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card, Suppression
-from varifocal.inference.detector import Found
+from varifocal.inference.card import (
+    CANDIDATES_PER_OBJECT,
+    DEFAULT_THRESHOLD,
+    VOTER_IOU,
+    VOTER_SCORE,
+    Card,
+    Preprocessing,
+    Suppression,
+)
+from varifocal.inference.detector import Detector, Found
 from varifocal.inference.folding import folded
 from varifocal.inference.preprocessing import Prepared, normalised, stacked
-from varifocal.models.heads.dense import Candidates
-from varifocal.models.network import Network
+from varifocal.models.contract import DetectionModel, Predictions, check_is_model, evaluating
+
+CPU_BATCH_PIXELS = 700_000
+GPU_BATCH_PIXELS = 8_000_000
+
+
+class Candidates(NamedTuple):
+    """One image's, before NMS."""
+
+    boxes: ndarray
+    scores: ndarray
+    labels: ndarray
+    ious: ndarray | None = None
 
 
 class TorchRunner:
-    def __init__(self, network: Network) -> None:
+    """It predicts with a faster copy of the network. Once the caller holds the network too, it runs the network
+    itself, as nothing could tell it when a copy had gone stale."""
+
+    def __init__(self, network: DetectionModel, *, is_shared: bool = False) -> None:
         self.network = network
-        self.device = next(network.parameters()).device
-        self.batch_pixels = 700_000 if self.device.type == "cpu" else 8_000_000
+        self.is_shared = is_shared
+
+    def share(self) -> DetectionModel:
+        """The network, for a caller who may change it."""
+        self.is_shared = True
+        vars(self).pop("fast", None)
+        return self.network
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    @property
+    def batch_pixels(self) -> int:
+        return CPU_BATCH_PIXELS if self.device.type == "cpu" else GPU_BATCH_PIXELS
 
     @cached_property
-    def fast(self) -> Network:
+    def fast(self) -> DetectionModel:
         with torch.inference_mode(False):
             return folded(self.network)
 
-    def raw(self, batch: Sequence[Prepared], card: Card) -> Any:
+    def images(self, batch: Sequence[Prepared], card: Card) -> Tensor:
         images = stacked([normalised(image.pixels, card.preprocessing) for image in batch])
-        return self.fast(torch.from_numpy(images).to(self.device))
+        return torch.from_numpy(images).to(next(self.network.parameters()))
 
-    @torch.inference_mode()
+    def detect(self, images: Tensor, min_score: float, top_k: int) -> Predictions:
+        if not self.is_shared:
+            with torch.inference_mode():
+                return self.fast.detect(images, min_score, top_k)
+        # What a network caches under inference mode could not be trained with afterwards.
+        with torch.no_grad(), evaluating(self.network):
+            return self.network.detect(images, min_score, top_k)
+
     def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
-        head, settings = self.fast.head, card.suppression
-        # A candidate below the threshold can only suppress others below it, so unless it votes it need not be decoded.
-        needed = 0 if head.raises_scores else threshold * (VOTER_SCORE if settings.vote else 1)
-        min_score = max(settings.min_score, needed - 1e-6)
-        candidates = head.decode(self.raw(batch, card), min_score, settings.per_level)
-        return [suppress(own, settings)[1] for own in per_image(candidates, batch, settings)]
+        return self._run(batch, card, threshold, card.suppression.per_level)
+
+    def _run(self, batch: Sequence[Prepared], card: Card, threshold: float, top_k: int) -> list[Found]:
+        settings = card.suppression
+        min_score = settings.lowest_useful_score(threshold)
+        predictions = self.detect(self.images(batch, card), min_score, top_k)
+        most_candidates = CANDIDATES_PER_OBJECT * settings.max_detections
+        results = []
+        for image, candidates in zip(batch, per_image(predictions, batch, settings, min_score)):
+            _, found = suppress(candidates, settings)
+            if found[2].max(initial=0) >= len(card.classes):
+                raise ValueError(
+                    f"the network gave the label {found[2].max()}, but there are {len(card.classes)} classes"
+                )
+            if top_k < most_candidates and _is_crowded(candidates.scores, found[1], threshold, top_k):
+                (found,) = self._run([image], card, threshold, most_candidates)
+            results.append(found)
+        return results
 
 
-def per_image(candidates: Candidates, batch: Sequence[Prepared], settings: Suppression) -> list[Candidates]:
-    """Each image's candidates on the CPU, clipped to the image."""
-    columns = [column.numpy(force=True) for column in candidates if column is not None]
-    limits = np.array([image.resized * 2 for image in batch], np.float32)
-    boxes = columns[1] = columns[1].clip(0, limits[columns[0]])
-    if settings.drop_empty:
-        solid = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-        columns = [column[solid] for column in columns]
-    ends = np.searchsorted(columns[0], np.arange(len(batch) + 1)).tolist()
-    return [Candidates(*(torch.from_numpy(c[start:stop]) for c in columns)) for start, stop in pairwise(ends)]
+def _is_crowded(candidate_scores: ndarray, kept_scores: ndarray, threshold: float, top_k: int) -> bool:
+    """Whether the limit on candidates may have hidden some objects."""
+    confident = max(threshold, DEFAULT_THRESHOLD)
+    objects = np.count_nonzero(kept_scores >= confident)
+    return bool(objects * CANDIDATES_PER_OBJECT >= top_k or np.count_nonzero(candidate_scores >= confident) >= top_k)
 
 
-def suppress(own: Candidates, settings: Suppression) -> tuple[ndarray, Found]:
+def per_image(
+    predictions: Predictions, batch: Sequence[Prepared], settings: Suppression, min_score: float
+) -> list[Candidates]:
+    """Each image's candidates that score over `min_score`, on the CPU and clipped to the image."""
+    _check_shapes(predictions, len(batch))
+    all_boxes = predictions.boxes.float().numpy(force=True)
+    all_scores = predictions.scores.float().numpy(force=True)
+    all_labels = predictions.labels.long().numpy(force=True)
+    results = []
+    for index, image in enumerate(batch):
+        boxes = all_boxes[index].clip(0, np.array(image.resized * 2, np.float32))
+        keep = all_scores[index] > min_score
+        if settings.drop_empty:
+            keep &= (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+        candidates = Candidates(boxes[keep], all_scores[index, keep], all_labels[index, keep])
+        if predictions.ious is not None:
+            candidates = candidates._replace(ious=predictions.ious[index].float().numpy(force=True)[keep])
+        results.append(candidates)
+    return results
+
+
+def _check_shapes(predictions: Predictions, batch_size: int) -> None:
+    if not isinstance(predictions, Predictions):
+        raise TypeError(f"detect must return varifocal.models.Predictions, not {type(predictions).__name__}")
+    shapes = [tuple(tensor.shape) for tensor in predictions[:3]]
+    rows = batch_size, predictions.scores.shape[-1]
+    if shapes != [(*rows, 4), rows, rows]:
+        raise ValueError(f"detect must return boxes [B, K, 4], scores [B, K] and labels [B, K], not {shapes}")
+
+
+def suppress(candidates: Candidates, settings: Suppression) -> tuple[ndarray, Found]:
     """The indices kept, and the detections that they become."""
-    boxes, scores, labels, limit = own.boxes, own.scores, own.labels, settings.max_detections
+    kept, scores = _nms(candidates, settings)
+    boxes = candidates.boxes[kept]
+    if settings.vote:
+        kernel = kernels.load("nms", "numba")
+        boxes = kernel.voted(candidates.boxes, candidates.scores, candidates.labels, kept, VOTER_IOU, VOTER_SCORE)
+    return kept, (boxes, scores, candidates.labels[kept])
+
+
+def _nms(candidates: Candidates, settings: Suppression) -> tuple[ndarray, ndarray]:
+    """The indices kept and their final scores, highest first."""
+    limit = settings.max_detections
+    if settings.method == "none":
+        best = np.argsort(-candidates.scores, kind="stable")[:limit]
+        return best, candidates.scores[best]
+
+    boxes = torch.from_numpy(candidates.boxes)
+    scores = torch.from_numpy(candidates.scores)
+    labels = torch.from_numpy(candidates.labels)
     if settings.method == "soft":
-        kept, final = ops.soft_nms(boxes, scores, labels, max_detections=limit)
-    elif settings.method == "iou-guided" and own.ious is not None:
-        kept, final = ops.iou_guided_nms(boxes, scores, own.ious, settings.iou, labels, max_detections=limit)
+        kept, scores = ops.soft_nms(boxes, scores, labels, min_score=settings.min_score, max_detections=limit)
+    elif settings.method == "iou-guided" and candidates.ious is not None:
+        ious = torch.from_numpy(candidates.ious)
+        kept, scores = ops.iou_guided_nms(boxes, scores, ious, settings.iou, labels, max_detections=limit)
     else:
         kept = ops.batched_nms(boxes, scores, labels, settings.iou, max_detections=limit)
-        final = scores[kept]
-    corners, rows, classes = boxes.numpy(), kept.numpy(), labels.numpy()
-    if settings.vote:
-        placed = kernels.load("nms", "numba").voted(corners, scores.numpy(), classes, rows, VOTER_IOU, VOTER_SCORE)
-    else:
-        placed = corners[rows]
-    return rows, (placed, final.numpy(), classes[rows])
+        scores = scores[kept]
+    return kept.numpy(), scores.numpy()
+
+
+def torch_runner_of(detector: Detector) -> TorchRunner:
+    """For our own code, which only reads the network. `Detector.network` would give up the faster copy."""
+    if not isinstance(detector.runner, TorchRunner):
+        raise ValueError("this needs the model.safetensors; an ONNX file can only predict and be evaluated")
+    return detector.runner
+
+
+def default_card(network: DetectionModel, classes: Sequence[str], size: int) -> Card:
+    """With the normalisation and the NMS that the network asks for."""
+    mean: Any = tuple(map(float, network.mean))
+    std: Any = tuple(map(float, network.std))
+    suppression = Suppression(network.nms or "none", network.nms_iou, network.min_score, vote=network.vote)
+    return Card(list(classes), list(range(1, len(classes) + 1)), Preprocessing(size, mean, std), suppression)
+
+
+def from_network(network: DetectionModel, classes: Sequence[str], size: int) -> Detector:
+    """For `Detector.from_network`."""
+    check_is_model(network)
+    if isinstance(classes, str) or not all(isinstance(name, str) for name in classes):
+        raise TypeError(f"classes must be a list of names, not {classes!r}")
+    if not classes or len(set(classes)) < len(classes):
+        raise ValueError(f"classes needs at least one name, and no name twice, not {classes!r}")
+    if network.architecture and network.architecture.num_classes != len(classes):
+        raise ValueError(f"the network has {network.architecture.num_classes} classes, but {len(classes)} are named")
+    return Detector(TorchRunner(network, is_shared=True), default_card(network, classes, size))

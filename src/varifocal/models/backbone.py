@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import huggingface_hub
 import timm
 import torch
 from torch import Tensor, nn
@@ -15,99 +16,131 @@ from varifocal.console import errors_only
 from varifocal.models.depthwise import speed_up_depthwise
 
 FROZEN_STRIDE = 4  # pretrained layers at this resolution and finer stay fixed
+HUB_SECONDS = 10  # to wait for a first answer
 # timm's ways to free a transformer from the image size that it was trained at.
 _ANY_SIZE: list[dict[str, Any]] = [{"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}]
 
 
 class Backbone(nn.Module):
-    """Gives one map for each of `strides`. A backbone that lacks a stride has its nearest map resized."""
+    """Gives one map for each of `strides`. A backbone that lacks a stride has its nearest map resized.
 
-    def __init__(self, name: str, strides: Sequence[int], pretrained: bool | Path) -> None:
+    `pretrained` is True for timm's weights, or a file of them. `options` go to `timm.create_model`.
+    """
+
+    def __init__(
+        self, name: str, strides: Sequence[int] = (8, 16, 32), pretrained: bool | Path = False, **options: Any
+    ) -> None:
         super().__init__()
-        self.body: Any = _create(name, pretrained)
-        speed_up_depthwise(self.body)
-        self.name, self.strides, reductions = name, strides, self.body.feature_info.reduction()
-
-        def nearest(stride: int) -> int:
-            return min(reversed(range(len(reductions))), key=lambda i: abs(math.log(reductions[i] / stride)))
-
-        self.chosen = [nearest(stride) for stride in strides]
-        self.resized = [reductions[index] != stride for index, stride in zip(self.chosen, strides)]
-        self.channels = [self.body.feature_info.channels()[index] for index in self.chosen]
-        self.mean, self.std = (tuple(255 * v for v in self.body.pretrained_cfg[key]) for key in ("mean", "std"))
+        self.name = name
+        self.strides = strides
+        self.body: Any = _create(name, pretrained, options)
+        self.body_strides: list[int] = self.body.feature_info.reduction()
+        self.stages = [self._nearest_stage(stride) for stride in strides]
+        self.channels: list[int] = [self.body.feature_info.channels()[stage] for stage in self.stages]
+        self.mean = tuple(255 * value for value in self.body.pretrained_cfg["mean"])
+        self.std = tuple(255 * value for value in self.body.pretrained_cfg["std"])
+        self.num_parameters = sum(parameter.numel() for parameter in self.parameters())
         self._fixed_norms: list[nn.Module] = []
+        self.train()
+
+    def _nearest_stage(self, stride: int) -> int:
+        deepest_first = reversed(range(len(self.body_strides)))
+        return min(deepest_first, key=lambda stage: abs(math.log(self.body_strides[stage] / stride)))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps, channels_last = self.body(images), getattr(self.body, "output_fmt", None) == "NHWC"
-        chosen = []
-        for index, stride, resized in zip(self.chosen, self.strides, self.resized):
-            level = maps[index].permute(0, 3, 1, 2) if channels_last else maps[index]
-            size = images.shape[2] // stride, images.shape[3] // stride
-            chosen.append(functional.interpolate(level, size, mode="bilinear") if resized else level)
-        return chosen
+        all_maps = self.body(images)
+        features = []
+        for stage, stride in zip(self.stages, self.strides):
+            level = all_maps[stage]
+            if getattr(self.body, "output_fmt", None) == "NHWC":
+                level = level.permute(0, 3, 1, 2)
+            if self.body_strides[stage] != stride:
+                size = images.shape[2] // stride, images.shape[3] // stride
+                level = functional.interpolate(level, size, mode="bilinear")
+            features.append(level)
+        return features
 
     def freeze(self, *, trained: bool) -> None:
         """Fix the layers that no output depends on; and if it is `trained`, its early layers and its statistics."""
         self.eval().requires_grad_()
-        parameters = list(self.parameters())
-        probe = parameters[0].new_zeros(1, 3, 64, 64)
-
-        def feeding(outputs: Sequence[Tensor]) -> list[bool]:
-            if not outputs:
-                return [False] * len(parameters)
-            grads = torch.autograd.grad([output.sum() for output in outputs], parameters, allow_unused=True)
-            return [grad is not None for grad in grads]
-
+        probe = next(self.parameters()).new_zeros(1, 3, 64, 64)
         with torch.enable_grad():
             try:
-                used = feeding(self(probe))
+                learning = self._parameters_behind(self(probe))
             except RuntimeError as error:  # as where convolutions are not padded, and maps miss the strides' grid
                 raise ValueError(f"{self.name} cannot serve as a backbone: {error}") from error
-            maps = zip(self.body(probe), self.body.feature_info.reduction()) if trained else ()
-            early = feeding([level for level, reduction in maps if reduction <= FROZEN_STRIDE])
-        for parameter, is_used, is_early in zip(parameters, used, early):
-            parameter.requires_grad_(is_used and not is_early)
+            if trained:
+                early = [level for level, stride in zip(self.body(probe), self.body_strides) if stride <= FROZEN_STRIDE]
+                learning -= self._parameters_behind(early)
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter in learning)
+
         norms = [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]
-        self._fixed_norms = [n for n in norms if trained or not any(p.requires_grad for p in n.parameters())]
+        self._fixed_norms = [norm for norm in norms if trained or learning.isdisjoint(norm.parameters())]
         self.train()
+
+    def _parameters_behind(self, outputs: Sequence[Tensor]) -> set[nn.Parameter]:
+        if not outputs:
+            return set()
+        parameters = list(self.parameters())
+        grads = torch.autograd.grad([output.sum() for output in outputs], parameters, allow_unused=True)
+        return {parameter for parameter, grad in zip(parameters, grads) if grad is not None}
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        speed_up_depthwise(self.body, mode)
         for norm in self._fixed_norms:
             norm.eval()
         return self
 
 
-def _create(name: str, pretrained: bool | Path) -> Any:
+def _create(name: str, pretrained: bool | Path, options: dict[str, Any]) -> Any:
     # timm also takes "hf-hub:" names, by which a model file could make us fetch something.
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"timm has no backbone named {name!r}; `timm.list_models()` lists those it has")
-    options: dict[str, Any] = {"features_only": True}
+    options = options | {"features_only": True}
     try:
         if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
             options |= _any_size_options(name)
-        body = timm.create_model(name, **options)
+        body: Any = timm.create_model(name, **options)
     except (RuntimeError, AttributeError) as error:
         raise ValueError(f"{name} cannot serve as a backbone: {error}") from error
     if not pretrained:
         return body
-    if isinstance(pretrained, Path):
-        options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
+
+    repository = body.pretrained_cfg.get("hf_hub_id")
     try:
         with errors_only():  # timm would warn that the classifier's weights are left over
+            if not isinstance(pretrained, bool):
+                options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
+            elif repository:
+                options["pretrained_cfg_overlay"] = _cached_or_reachable(repository)
             return timm.create_model(name, pretrained=True, **options)
     except Exception as error:  # the hub client has many kinds
-        source = f"read from {pretrained}" if isinstance(pretrained, Path) else "downloaded"
+        source = "downloaded" if isinstance(pretrained, bool) else f"read from {pretrained}"
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
         raise OSError(
-            f"the pretrained weights of {name} could not be {source} ({str(error).strip().splitlines()[0][:200]}). "
-            f"Get model.safetensors from huggingface.co/{body.pretrained_cfg.get('hf_hub_id', 'timm')} "  # type: ignore[union-attr,operator]
+            f"the pretrained weights of {name} could not be {source} ({cause}). "
+            f"Get model.safetensors from huggingface.co/{repository or 'timm'} "
             "and pass it as --backbone-weights, or start from random weights with --no-pretrained"
         ) from error
+
+
+def _cached_or_reachable(repository: str) -> dict[str, str]:
+    """Point timm to weights that are already here, or else ask the hub once. Its client would retry for a minute."""
+    cached = huggingface_hub.try_to_load_from_cache(repository, "model.safetensors")
+    if isinstance(cached, str):
+        return {"file": cached}
+    with suppress(huggingface_hub.errors.EntryNotFoundError):  # timm knows the other names that the file may have
+        url = huggingface_hub.hf_hub_url(repository, "model.safetensors")
+        huggingface_hub.get_hf_file_metadata(url, timeout=HUB_SECONDS)
+    return {}
 
 
 def _any_size_options(name: str) -> dict[str, Any]:
     for options in _ANY_SIZE:
         with suppress(TypeError, AssertionError, RuntimeError), torch.no_grad():
-            timm.create_model(name, features_only=True, **options).eval()(torch.zeros(1, 3, 64, 96))
+            body = timm.create_model(name, features_only=True, **options)
+            body.eval()(torch.zeros(1, 3, 64, 96))
             return options
     raise RuntimeError("it takes images of one size only")

@@ -3,27 +3,28 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 
-from varifocal import boxes
 from varifocal.assign import Truth
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.evaluate import Evaluation, with_limit
 from varifocal.evaluation.matching import MATCH_IOU
 from varifocal.evaluation.scored import Scored, detection_limit
+from varifocal.inference.detector import Found
 from varifocal.inference.preprocessing import prepare
-from varifocal.inference.torch_runner import TorchRunner, per_image, suppress
+from varifocal.inference.torch_runner import TorchRunner, per_image, suppress, torch_runner_of
 from varifocal.losses import sigmoid_cross_entropy
-from varifocal.models.heads.dense import at
-from varifocal.models.heads.objective import Positives
+from varifocal.models.contract import Diagnostics, StarExample, evaluating
+from varifocal.models.heads.class_losses import label_layout
 from varifocal.overlaps import ious
 from varifocal.records import CROWD
 
-SECONDS, MOST_IMAGES = 3, 500
+SECONDS = 3
+MOST_IMAGES = 500
 EASY = 0.1  # background that scores under this is easy
 CLEARLY_BETTER = 0.1  # of IoU
 
@@ -51,7 +52,7 @@ class Inside:
     images: int = 0
     objects: int = 0
     ap: float = 0.0
-    oracle_ap: float = 0.0
+    oracle_ap: float = 0.0  # with each candidate's true IoU as its score
     lost: list[Lost] = field(default_factory=list)
     loss_name: str = ""
     easy_shares: dict[str, float] = field(default_factory=dict)  # of the locations, of BCE, and of the loss used
@@ -59,91 +60,125 @@ class Inside:
 
 
 @torch.no_grad()
-def look_inside(evaluation: Evaluation) -> Inside:
-    detector = evaluation.detector
-    assert detector and isinstance(detector.runner, TorchRunner)
-    runner = detector.runner
-    split, classes, head = evaluation.split, evaluation.classes, runner.fast.head
-    card = with_limit(detector, detection_limit(split)).card
-    known = {name: label for label, name in enumerate(card.classes)}
-    to_model, to_data = (
-        np.array([known.get(name, -1) for name in classes]),
-        np.array([*map(classes.index, card.classes)]),
-    )
-    result, deadline = Inside(loss_name=str(runner.network.architecture.loss)), time.monotonic() + SECONDS
-    sums: Counter[tuple[str, bool]] = Counter()
-    seen: list[int] = []
-    actual: list[Scored] = []
-    perfect: list[Scored] = []
-    labelled = np.flatnonzero(np.diff(split.starts))
-    for image in np.random.default_rng(0).permutation(labelled)[:MOST_IMAGES].tolist():
-        prepared, rows = prepare(split.paths[image], card.preprocessing), split.rows(image)
-        scale = np.tile(np.divide(prepared.original, prepared.resized), 2)
-        wanted = (split.kinds[rows] != CROWD) & (to_model[split.labels[rows]] >= 0)
-        truth, labels = split.boxes[rows][wanted], to_model[split.labels[rows][wanted]]
-        raw, settings = runner.raw([prepared], card), card.suppression
-        (candidates,) = per_image(head.decode(raw, settings.min_score, settings.per_level), [prepared], settings)
-        proposed = candidates.boxes.numpy() * scale
-        overlap = ious(proposed, truth) * (candidates.labels.numpy()[:, None] == labels)
-        oracle = candidates._replace(scores=torch.from_numpy(overlap.max(1, initial=0)).float(), ious=None)
-        unvoted = replace(settings, vote=False)  # votes would blur the best box, which the oracle has picked
-        for ranked, rule, collected in (oracle, unvoted, perfect), (candidates, settings, actual):
-            kept, (placed, scores, guesses) = suppress(ranked, rule)
-            own = np.full(len(kept), len(seen)), placed * scale, scores, to_data[guesses]
-            collected.append(Scored(*own, scores * np.nan))
-        result.lost += _lost(image, truth, proposed, overlap, kept, settings.iou)
-        result.objects += len(truth)
-        if len(truth) and hasattr(head, "match"):
-            targets = Truth.of([torch.from_numpy(truth / scale)], [torch.from_numpy(labels)]).to(runner.device)
-            positives = _add_losses(head, raw, targets, sums)
-            if result.star is None and getattr(head, "star", False) and len(positives.places):
-                result.star = _star(head, raw, positives, image, scale)
-        seen.append(image)
-        if time.monotonic() > deadline:
+def look_inside(evaluation: Evaluation, seconds: float | None = SECONDS) -> Inside | None:
+    """On as many labelled images as fit in `seconds`, or on all. None unless the detector is a PyTorch one."""
+    if not evaluation.detector or not isinstance(evaluation.detector.runner, TorchRunner):
+        return None
+    inspection = _Inspection(evaluation)
+    began = time.monotonic()
+    labelled = np.flatnonzero(np.diff(evaluation.split.starts))
+    for image in np.random.default_rng(0).permutation(labelled).tolist():
+        inspection.add(image)
+        if seconds is not None and (time.monotonic() - began > seconds or len(inspection.images) == MOST_IMAGES):
             break
-    sample, result.images = split.subset(seen), len(seen)
-    result.ap, result.oracle_ap = (
-        coco_figures(run_coco(sample, len(classes), Scored(*map(np.concatenate, zip(*parts)))), classes)["AP"] or 0.0
-        for parts in (actual, perfect)
-    )
-    result.lost.sort(key=lambda each: each.kept_iou - each.dropped_iou)
-    result.easy_shares = {name: sums[name, True] / (sums[name, False] or 1) for name, _ in sums}
-    return result
+    return inspection.summary()
 
 
-def _lost(image: int, truth: ndarray, proposed: ndarray, overlap: ndarray, kept: ndarray, nms_iou: float) -> list[Lost]:
+class _Inspection:
+    def __init__(self, evaluation: Evaluation) -> None:
+        assert evaluation.detector
+        self.split = evaluation.split
+        self.classes = evaluation.classes
+        self.runner = torch_runner_of(evaluation.detector)
+        self.card = with_limit(evaluation.detector, detection_limit(self.split)).card
+        model_labels = {name: label for label, name in enumerate(self.card.classes)}
+        self.to_model_labels = np.array([model_labels.get(name, -1) for name in self.classes])
+        self.to_data_labels = np.array([self.classes.index(name) for name in self.card.classes])
+
+        self.result = Inside()
+        self.images: list[int] = []
+        self.actual: list[Scored] = []
+        self.oracle: list[Scored] = []
+        self.totals: Counter[str] = Counter()
+        self.easy_totals: Counter[str] = Counter()
+
+    def add(self, image: int) -> None:
+        rows = self.split.rows(image)
+        labels = self.to_model_labels[self.split.labels[rows]]
+        known = (self.split.kinds[rows] != CROWD) & (labels >= 0)
+        true_boxes = self.split.boxes[rows][known]
+        labels = labels[known]
+
+        settings = self.card.suppression
+        prepared = prepare(self.split.paths[image], self.card.preprocessing)
+        scale = np.tile(np.divide(prepared.original, prepared.resized), 2)
+        images = self.runner.images([prepared], self.card)
+        predictions = self.runner.detect(images, settings.min_score, settings.per_level)
+        (candidates,) = per_image(predictions, [prepared], settings, settings.min_score)
+        proposed = candidates.boxes * scale
+        overlaps = ious(proposed, true_boxes) * (candidates.labels[:, None] == labels)
+
+        kept, found = suppress(candidates, settings)
+        self.actual.append(self._scored(found, scale))
+        ranked_by_iou = candidates._replace(scores=overlaps.max(1, initial=0).astype(np.float32), ious=None)
+        _, found = suppress(ranked_by_iou, replace(settings, vote=False))  # votes would blur the best box
+        self.oracle.append(self._scored(found, scale))
+        if settings.method != "none":
+            self.result.lost += _lost(image, true_boxes, proposed, overlaps, kept, settings.iou)
+        self.result.objects += len(true_boxes)
+        self.images.append(image)
+
+        if len(true_boxes):
+            targets = Truth.of([torch.from_numpy(true_boxes / scale)], [torch.from_numpy(labels)])
+            with evaluating(self.runner.network):
+                diagnostics = self.runner.network.diagnose(images, targets.to(self.runner.device))
+            if diagnostics is not None:
+                self._add_losses(diagnostics)
+                if diagnostics.star and self.result.star is None:
+                    self.result.star = _star(diagnostics.star, image, scale)
+
+    def _scored(self, found: Found, scale: ndarray) -> Scored:
+        boxes, scores, labels = found
+        images = np.full(len(scores), len(self.images))
+        return Scored(images, boxes * scale, scores, self.to_data_labels[labels], np.full_like(scores, np.nan))
+
+    def _add_losses(self, diagnostics: Diagnostics) -> None:
+        logits = diagnostics.logits
+        is_background = diagnostics.labels == logits.shape[2]
+        is_easy = is_background & (logits.amax(2).sigmoid() < EASY)
+        per_location = {
+            "locations": torch.ones_like(is_easy),
+            "cross_entropy": sigmoid_cross_entropy(logits, diagnostics.labels, **label_layout(logits)).sum(2),
+            "used": diagnostics.class_losses,
+        }
+        self.totals.update({name: values.sum().item() for name, values in per_location.items()})
+        self.easy_totals.update({name: values[is_easy].sum().item() for name, values in per_location.items()})
+        self.result.loss_name = diagnostics.loss_name
+
+    def summary(self) -> Inside:
+        return replace(
+            self.result,
+            images=len(self.images),
+            ap=self._average_precision(self.actual),
+            oracle_ap=self._average_precision(self.oracle),
+            lost=sorted(self.result.lost, key=lambda lost: lost.kept_iou - lost.dropped_iou),
+            easy_shares={name: self.easy_totals[name] / (total or 1) for name, total in self.totals.items()},
+        )
+
+    def _average_precision(self, per_image: list[Scored]) -> float:
+        found = Scored(*map(np.concatenate, zip(*per_image)))
+        coco = run_coco(self.split.subset(self.images), len(self.classes), found)
+        return coco_figures(coco, self.classes)["AP"] or 0.0
+
+
+def _lost(
+    image: int, true_boxes: ndarray, proposed: ndarray, overlaps: ndarray, kept: ndarray, nms_iou: float
+) -> list[Lost]:
+    if not len(kept):
+        return []
     lost = []
-    for box, column in zip(truth, overlap.T) if len(kept) else ():
-        best, winner = column.argmax(), kept[column[kept].argmax()]
-        better = column[best] >= max(column[winner] + CLEARLY_BETTER, MATCH_IOU)
-        if better and ious(proposed[[best]], proposed[[winner]]).item() > nms_iou:
-            lost.append(Lost(image, box, proposed[winner], proposed[best], column[winner], column[best]))
+    for true_box, true_ious in zip(true_boxes, overlaps.T):
+        best = true_ious.argmax()
+        winner = kept[true_ious[kept].argmax()]
+        is_better = true_ious[best] >= max(true_ious[winner] + CLEARLY_BETTER, MATCH_IOU)
+        if is_better and ious(proposed[[best]], proposed[[winner]]).item() > nms_iou:
+            lost.append(Lost(image, true_box, proposed[winner], proposed[best], true_ious[winner], true_ious[best]))
     return lost
 
 
-def _add_losses(head: Any, raw: Any, truth: Truth, sums: Counter[tuple[str, bool]]) -> Positives:
-    """Add to `sums`, by name and by whether only easy background counts."""
-    logits, matched = getattr(raw, "objectness", raw.logits), head.match(raw, truth)
-    classes = logits.shape[2]
-    positives = Positives.of(matched, truth._replace(labels=truth.labels.clamp(max=classes - 1)), classes)
-    quality = boxes.iou(head.boxes(raw, positives.places), positives.boxes).nan_to_num(0).clamp(0, 1)
-    easy = (positives.labels == classes) & (logits.amax(2).sigmoid() < EASY)
-    per_location = {
-        "locations": torch.ones_like(easy),
-        "cross_entropy": sigmoid_cross_entropy(logits, positives.labels).sum(2),
-        "used": head.class_loss.elementwise(logits, positives, quality, "none").sum(2),
-    }
-    for name, values in per_location.items():
-        sums.update({(name, False): values.sum().item(), (name, True): values[easy].sum().item()})
-    return positives
-
-
-def _star(head: Any, raw: Any, positives: Positives, image: int, scale: ndarray) -> Star:
-    place = positives.places[at(raw.logits, positives.places).amax(1).argmax()][None]
-    point = raw.grid.points()[place]
-    first, refined = (
-        b[0].cpu().numpy() * scale for b in (boxes.around(point, at(raw.distances, place)), head.boxes(raw, place))
-    )
-    x, y = point[0].cpu().numpy() * scale[:2]
-    points = np.array([(across, down) for down in (first[1], y, first[3]) for across in (first[0], x, first[2])])
-    return Star(image, first, refined, points)
+def _star(example: StarExample, image: int, scale: ndarray) -> Star:
+    x, y = example.point.numpy(force=True) * scale[:2]
+    first = example.first.numpy(force=True) * scale
+    left, top, right, bottom = first
+    points = np.array([(across, down) for down in (top, y, bottom) for across in (left, x, right)])
+    return Star(image, first, example.refined.numpy(force=True) * scale, points)

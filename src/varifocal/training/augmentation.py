@@ -1,4 +1,4 @@
-"""One training example from one image."""
+"""One training example from one image. Pixels stay uint8 throughout."""
 
 import math
 from typing import NamedTuple
@@ -7,56 +7,62 @@ import cv2
 import numpy as np
 from numpy import ndarray
 
-from varifocal.inference.card import Preprocessing
-from varifocal.inference.preprocessing import normalised, resized
+from varifocal.inference.preprocessing import resized
 from varifocal.overlaps import areas
 from varifocal.training.sampling import Pick
 
 MIN_VISIBLE = 0.8  # an object cut down to less is neither taught nor punished
-TONE = 0.15
+PLAIN_TONES = np.arange(256.0).repeat(3).reshape(256, 3)
 
 
 class Example(NamedTuple):
-    values: ndarray  # [H, W, 3]: uint8 pixels at first, and normalised in the end
+    pixels: ndarray  # [H, W, 3], uint8 RGB
+    size: tuple[int, int]  # the width and height of the frame that the boxes are in
     boxes: ndarray
     labels: ndarray
-    crowd: ndarray  # for each box, whether it only marks a region to ignore
+    is_crowd: ndarray  # for each box, whether it only marks a region to ignore
+    corner: tuple[int, int] = (0, 0)  # of a crop's pixels within that frame; until then, they stretch over all of it
 
 
-def whole(source: Example, size: tuple[int, int], settings: Preprocessing) -> Example:
-    """Just as in prediction."""
-    scaled = settings.resized(size)
-    values = normalised(resized(source.values, scaled), settings)
-    return source._replace(values=values, boxes=source.boxes * np.tile(np.divide(scaled, size), 2))
+def scaled(example: Example, size: tuple[int, int]) -> Example:
+    boxes = example.boxes * np.tile(np.divide(size, example.size), 2)
+    return example._replace(pixels=resized(example.pixels, size), size=size, boxes=boxes)
 
 
-def cropped(
-    source: Example, size: tuple[int, int], settings: Preprocessing, canvas: tuple[int, int], pick: Pick
-) -> Example:
-    """Zoomed, moved and toned at random, on a canvas that it fills where it can and that holds the chosen object."""
-    rng = pick.rng
-    width, height = (max(1, round(side * pick.scale)) for side in size)
+def mirrored(example: Example, axis: int) -> Example:
+    """`axis` is 0 for x and 1 for y."""
+    boxes = example.boxes.copy()
+    boxes[:, [axis, axis + 2]] = example.size[axis] - boxes[:, [axis + 2, axis]]
+    return example._replace(pixels=cv2.flip(example.pixels, 1 - axis), boxes=boxes)
+
+
+def cropped(example: Example, canvas: tuple[int, int], pick: Pick) -> Example:
+    """Zoomed and moved at random, on a canvas that it fills where it can and that holds the chosen object."""
+    width, height = (max(1, round(side * pick.scale)) for side in example.size)
     spare = np.subtract(canvas, (width, height))
-    low, high = np.minimum(spare, 0), np.maximum(spare, 0)
+    min_shift = np.minimum(spare, 0)
+    max_shift = np.maximum(spare, 0)
     if pick.focus is not None:
-        box = source.boxes[pick.focus] * pick.scale
-        low, high = np.clip([-box[:2], canvas - box[2:]], low, high)
-    left, top = (low + rng.random(2) * (high - low)).round().astype(int).tolist()
-    x, y = max(left, 0), max(top, 0)
-    crop = resized(source.values, (width, height))[y - top : canvas[1] - top, x - left : canvas[0] - left]
-    gains = np.exp(rng.uniform(-TONE, TONE) + rng.uniform(-TONE, TONE, 3) / 4)
-    tones = (255 * np.linspace(0, 1, 256)[:, None] ** math.exp(rng.uniform(-TONE, TONE)) * gains).clip(0, 255)
-    below, right = canvas[1] - y - crop.shape[0], canvas[0] - x - crop.shape[1]
-    values = cv2.copyMakeBorder(normalised(crop, settings, tones), y, below, x, right, cv2.BORDER_CONSTANT)
+        box = example.boxes[pick.focus] * pick.scale
+        min_shift, max_shift = np.clip([-box[:2], canvas - box[2:]], min_shift, max_shift)
+    shift = min_shift + pick.rng.random(2) * (max_shift - min_shift)
+    left, top = shift.round().astype(int).tolist()
 
-    moved = source.boxes * np.tile(np.divide((width, height), size), 2) + [left, top, left, top]
+    zoomed = scaled(example, (width, height))
+    pixels = zoomed.pixels[max(-top, 0) : canvas[1] - top, max(-left, 0) : canvas[0] - left]
+    moved = np.add(zoomed.boxes, [left, top, left, top])
     boxes = moved.clip(0, canvas * 2)
     visible = areas(boxes) / areas(moved)
     keep = visible > 0
-    return Example(values, boxes[keep], source.labels[keep], (source.crowd | (visible < MIN_VISIBLE))[keep])
+    is_crowd = example.is_crowd | (visible < MIN_VISIBLE)
+    corner = max(left, 0), max(top, 0)
+    return Example(pixels, canvas, boxes[keep], example.labels[keep], is_crowd[keep], corner)
 
 
-def mirrored(source: Example, size: tuple[int, int], axis: int) -> Example:
-    boxes = source.boxes.copy()
-    boxes[:, [axis, axis + 2]] = size[axis] - boxes[:, [axis + 2, axis]]
-    return source._replace(values=cv2.flip(source.values, 1 - axis), boxes=boxes)
+def random_tones(strength: float, rng: np.random.Generator) -> ndarray:
+    """[256, 3]: what each value of each channel becomes, under another brightness, colour balance and gamma."""
+    brightness = rng.uniform(-strength, strength)
+    balance = rng.uniform(-strength, strength, 3) / 4
+    gamma = math.exp(rng.uniform(-strength, strength))
+    curve = np.linspace(0, 1, 256)[:, None] ** gamma
+    return (255 * curve * np.exp(brightness + balance)).clip(0, 255)

@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
+import cv2
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -13,83 +15,158 @@ from torch import Tensor
 from varifocal.assign import Truth
 from varifocal.console import say
 from varifocal.data.images import read_image
-from varifocal.inference.card import Preprocessing
-from varifocal.inference.preprocessing import padded_shape, resized, stacked
+from varifocal.inference.card import Card
+from varifocal.inference.preprocessing import SIZE_MULTIPLE, resized
 from varifocal.records import CROWD, DataError, Split
 from varifocal.training import augmentation
 from varifocal.training.augmentation import Example
-from varifocal.training.sampling import ZOOM, Pick, Sampler
+from varifocal.training.sampling import Pick, Sampler
+from varifocal.training.settings import Settings
+from varifocal.training.transforms import Transform, transformed
 
 CACHE_BYTES = 2 << 30  # a data set that takes more than this, decoded, streams from the disk
 
 
 class Batch(NamedTuple):
-    images: Tensor
+    """Pixels travel to the device as uint8, which is a quarter of the bytes."""
+
+    pixels: Tensor  # [B, H, W, 3], uint8
+    tables: Tensor  # [B, 256, 3]: the network's input for each value, toned and normalised
+    regions: Tensor  # [B, 4], xyxy: outside is padding
     truth: Truth
     paths: list[str]
 
+    def images(self, device: torch.device) -> Tensor:
+        """[B, 3, H, W], channels-last and normalised, with zeros as padding."""
+        if device.type == "cpu":
+            return self._looked_up_by_opencv().permute(0, 3, 1, 2)
+        return self._looked_up_on(device).permute(0, 3, 1, 2)
+
+    def _looked_up_by_opencv(self) -> Tensor:
+        """Many times as fast as PyTorch's `gather` on a CPU."""
+        values = np.zeros(self.pixels.shape, np.float32)
+        for image, (left, top, right, bottom) in enumerate(self.regions.tolist()):
+            region = image, slice(top, bottom), slice(left, right)
+            values[region] = cv2.LUT(self.pixels.numpy()[region], self.tables.numpy()[image, None])
+        return torch.from_numpy(values)
+
+    def _looked_up_on(self, device: torch.device) -> Tensor:
+        pixels = self.pixels.to(device, non_blocking=True)
+        tables = self.tables.to(device, non_blocking=True)
+        left, top, right, bottom = self.regions.to(device, non_blocking=True).T[:, :, None, None, None]
+        y = torch.arange(pixels.shape[1], device=device)[:, None, None]
+        x = torch.arange(pixels.shape[2], device=device)[:, None]
+        in_region = ((y >= top) & (y < bottom)) & ((x >= left) & (x < right))
+        values = tables.gather(1, pixels.flatten(1, 2).long()).view(pixels.shape)
+        return values * in_region
+
 
 class Batches:
-    """Crops of at least `crop` pixels a side; or, without it, whole images. `flips` allows x and y."""
+    def __init__(self, split: Split, card: Card, settings: Settings, transform: Transform | None = None) -> None:
+        assert settings.batch_size
+        self.split = split
+        self.settings = settings
+        self.transform = transform
+        self.num_classes = len(card.classes)
+        self.preprocessing = card.preprocessing
+        self.batch_size = settings.batch_size
+        self.steps_per_epoch = math.ceil(len(split) / self.batch_size)
+        self.crop = settings.crop if settings.augment else None
+        self.sampler = Sampler(split, card.preprocessing, settings.seed, self.crop, settings.zoom)
 
-    def __init__(
-        self,
-        split: Split,
-        settings: Preprocessing,
-        *,
-        batch_size: int,
-        seed: int,
-        crop: int | None,
-        flips: Sequence[bool],
-    ) -> None:
-        self.split, self.settings, self.batch_size, self.flips = split, settings, batch_size, flips
-        self.sampler = Sampler(split, settings, seed, crop)
-        self.steps_per_epoch = math.ceil(len(split) / batch_size)
-        self.unreadable: set[int] = set()
-        self._kept_side = settings.long_side * (ZOOM if crop else 1)
+        self._unreadable: set[int] = set()
+        self._kept_side = card.preprocessing.long_side * (settings.zoom if self.crop else 1)
         shrink = (self._kept_side / split.sizes.max(1)).clip(max=1)
-        fits = 3 * (split.sizes.prod(1) * shrink**2).sum() < CACHE_BYTES
-        self._pixels = lru_cache(None if fits else 0)(self._decode)
+        decoded_bytes = 3 * (split.sizes.prod(1) * shrink**2).sum()
+        self._pixels = lru_cache(None if decoded_bytes < CACHE_BYTES else 0)(self._decode)
+
+    @property
+    def crops_per_image(self) -> float:
+        if not self.crop:
+            return 1
+        return max(1, self.preprocessing.long_side / self.crop) ** 2
 
     def get(self, step: int, slots: range) -> Batch:
-        """Some of the places in a step's batch; processes and accumulated passes each take their own."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        picks = [self.sampler.pick(epoch, within * self.batch_size + slot) for slot in range(self.batch_size)]
-        canvas = self.sampler.canvas(picks) if self.sampler.crop else None
-        paths, examples = zip(*(self._example(picks[slot], canvas) for slot in slots))
-        truth = Truth.of(
-            [torch.from_numpy(example.boxes[~example.crowd]) for example in examples],
-            [torch.from_numpy(example.labels[~example.crowd]) for example in examples],
-            extents=torch.tensor([padded_shape(example.values)[::-1] for example in examples]).float(),
-            crowds=[torch.from_numpy(example.boxes[example.crowd]) for example in examples],
-        )
-        return Batch(torch.from_numpy(stacked([example.values for example in examples])), truth, list(paths))
+        """Some of the slots of a step's batch; processes and accumulated passes each take their own."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        first = step_in_epoch * self.batch_size
+        picks = [self.sampler.pick(epoch, first + slot) for slot in range(self.batch_size)]
+        canvas = self.sampler.canvas(picks) if self.crop else None
 
-    def _example(self, pick: Pick, canvas: tuple[int, int] | None) -> tuple[str, Example]:
-        image, pixels = self._next_readable(pick.image)
-        rows, (width, height) = self.split.rows(image), self.split.sizes[image].tolist()
-        if image != pick.image:
-            pick = Pick(image, None, self.settings.scale((width, height)), pick.rng)
-        example = Example(pixels, self.split.boxes[rows], self.split.labels[rows], self.split.kinds[rows] == CROWD)
-        for axis, allowed in enumerate(self.flips):
+        paths = []
+        examples = []
+        tones = []
+        for slot in slots:
+            pick, example = self._read(picks[slot])
+            paths.append(self.split.paths[pick.image])
+            examples.append(self._augmented(example, pick, canvas))
+            tones.append(
+                augmentation.random_tones(self.settings.tone, pick.rng) if canvas else augmentation.PLAIN_TONES
+            )
+        tables = (np.stack(tones) - self.preprocessing.mean) / self.preprocessing.std
+        return collate(examples, tables, paths)
+
+    def _augmented(self, example: Example, pick: Pick, canvas: tuple[int, int] | None) -> Example:
+        if self.transform:
+            (rng,) = pick.rng.spawn(1)  # so that its draws change no other augmentation
+            count = len(example.boxes)
+            example = transformed(example, self.transform, self.num_classes, rng)
+            if pick.focus is not None and len(example.boxes) != count:  # the chosen object may be gone
+                pick = pick._replace(focus=int(rng.integers(len(example.boxes))) if len(example.boxes) else None)
+        for axis, allowed in enumerate([self.settings.flip, self.settings.flip_vertically]):
             if allowed and pick.rng.random() < 0.5:
-                example = augmentation.mirrored(example, (width, height), axis)
+                example = augmentation.mirrored(example, axis)
         if canvas is None:
-            return self.split.paths[image], augmentation.whole(example, (width, height), self.settings)
-        return self.split.paths[image], augmentation.cropped(example, (width, height), self.settings, canvas, pick)
+            return augmentation.scaled(example, self.preprocessing.resized(example.size))  # just as in prediction
+        return augmentation.cropped(example, canvas, pick)
+
+    def _read(self, pick: Pick) -> tuple[Pick, Example]:
+        """The picked image, or else the next that can be read."""
+        image, pixels = self._next_readable(pick.image)
+        width, height = self.split.sizes[image].tolist()
+        if image != pick.image:
+            pick = Pick(image, None, self.preprocessing.scale((width, height)), pick.rng)
+        rows = self.split.rows(image)
+        is_crowd = self.split.kinds[rows] == CROWD
+        return pick, Example(pixels, (width, height), self.split.boxes[rows], self.split.labels[rows], is_crowd)
 
     def _next_readable(self, first: int) -> tuple[int, ndarray]:
         for image in chain(range(first, len(self.split)), range(first)):
-            if image not in self.unreadable:
-                try:
-                    return image, self._pixels(image)
-                except DataError as error:
-                    self.unreadable.add(image)
-                    say(f"skipped {error}")
+            if image in self._unreadable:
+                continue
+            try:
+                return image, self._pixels(image)
+            except DataError as error:
+                self._unreadable.add(image)
+                say(f"skipped {error}")
         raise DataError(f"none of the training images can be read, such as {self.split.paths[0]}")
 
     def _decode(self, image: int) -> ndarray:
-        pixels = read_image(self.split.paths[image], self.settings.levels, long_side=self._kept_side).pixels
+        pixels = read_image(self.split.paths[image], self.preprocessing.levels, long_side=self._kept_side).pixels
         scale = self._kept_side / max(pixels.shape[:2])
+        if scale >= 1:
+            return pixels
         height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
-        return resized(pixels, (width, height)) if scale < 1 else pixels
+        return resized(pixels, (width, height))
+
+
+def collate(examples: Sequence[Example], tables: ndarray, paths: list[str]) -> Batch:
+    sizes = np.array([example.size for example in examples])
+    padded_sizes = sizes + -sizes % SIZE_MULTIPLE
+    width, height = padded_sizes.max(0)
+    pixels = np.zeros((len(examples), height, width, 3), np.uint8)
+    regions = []
+    for canvas, example in zip(pixels, examples):
+        left, top = example.corner
+        bottom = top + example.pixels.shape[0]
+        right = left + example.pixels.shape[1]
+        canvas[top:bottom, left:right] = example.pixels
+        regions.append((left, top, right, bottom))
+
+    truth = Truth.of(
+        [torch.from_numpy(example.boxes[~example.is_crowd]) for example in examples],
+        [torch.from_numpy(example.labels[~example.is_crowd]) for example in examples],
+        padded_sizes=torch.from_numpy(padded_sizes).float(),
+        crowds=[torch.from_numpy(example.boxes[example.is_crowd]) for example in examples],
+    )
+    return Batch(torch.from_numpy(pixels), torch.from_numpy(tables).float(), torch.tensor(regions), truth, paths)

@@ -2,95 +2,84 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from varifocal.devices import has_bfloat16
-from varifocal.models.network import Network
+from varifocal.models.contract import DetectionModel
+from varifocal.training.muon import MOMENTUM, Muon
 from varifocal.training.settings import Settings
 
+BASE_BATCH_SIZE = 8
+BASE_RATES = {"muon": 5e-3, "adamw": 2e-3, "sgd": 5e-3}  # at that batch size
 CLASS_RATE = 5.0  # a 1x1 class layer has few weights with which to move its logits far
 MIN_MATRIX_SIDE = 32  # thinner layers, such as depthwise ones and outputs, stay with AdamW
-MOMENTUM = 0.9
-DECAY_SHARE = 0.6  # of the run, at its end, in the linear schedule
 
 
-class Muon(Optimizer):
-    """Momentum whose every singular direction is given the same length (Jordan et al., 2024).
-
-    PyTorch's own takes no convolutions, and always multiplies in bfloat16, which most CPUs only emulate.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        super().__init__(groups, {})
-        self.dtype = torch.bfloat16 if has_bfloat16(groups[0]["params"][0].device) else torch.float32
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            alike = defaultdict(list)  # matrices of one shape share their products
-            for parameter in group["params"]:
-                if parameter.grad is None:  # as under stochastic depth
-                    continue
-                if not (state := self.state[parameter]):
-                    state["momentum"] = torch.zeros_like(parameter)
-                momentum = state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
-                direction = parameter.grad.lerp(momentum, MOMENTUM).to(self.dtype).flatten(1)
-                alike[direction.shape].append((parameter, direction))
-            for shape, members in alike.items():
-                parameters, directions = zip(*members)
-                size = 0.2 * math.sqrt(max(shape))  # as large as AdamW's steps, so that they share a rate
-                for parameter, update in zip(parameters, orthogonalised(torch.stack(directions))):
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    parameter.add_(update.reshape(parameter.shape), alpha=-group["lr"] * size)
+class _Group(NamedTuple):
+    optimizer: str
+    lr_multiplier: float
+    decays: bool
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """[n, rows, columns] with singular values brought near 1, by Newton-Schulz iteration."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
-    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(5):
-        gram = matrices @ matrices.mT
-        matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), matrices, beta=3.4445)
-    return matrices
+def scaled_rate(lr: float, optimizer: str | None, batch_ratio: float) -> float:
+    """The learning rate for a batch that is `batch_ratio` times as large."""
+    if optimizer == "sgd":
+        return lr * batch_ratio
+    return lr * math.sqrt(batch_ratio)
 
 
-def optimizers_for(network: Network, settings: Settings, from_weights: bool) -> list[Optimizer]:
-    """Each group has a `rate`, its multiple of the learning rate."""
-    class_layers = [layer for layer, _ in network.head.class_layers()]
-    rates = dict.fromkeys(network.backbone.modules(), settings.backbone_rate or 0.0) if from_weights else {}
-    rates |= {layer: CLASS_RATE for layer in class_layers if layer.kernel_size == (1, 1)}
-    groups: dict[str, dict[tuple[float, bool], list[nn.Parameter]]] = defaultdict(lambda: defaultdict(list))
+def optimizers_for(network: DetectionModel, settings: Settings) -> list[Optimizer]:
+    """Each of their groups has an `lr_multiplier`."""
+    members = defaultdict(list)
+    seen = set()  # layers may share a weight
+    grouped = _sgd_groups(network) if settings.optimizer == "sgd" else _adaptive_groups(network, settings)
+    for parameter, group in grouped:
+        if parameter.requires_grad and parameter not in seen:
+            seen.add(parameter)
+            members[group].append(parameter)
+
+    groups_of = defaultdict(list)
+    for group, parameters in members.items():
+        weight_decay = settings.weight_decay * group.decays
+        groups_of[group.optimizer].append(
+            {"params": parameters, "lr_multiplier": group.lr_multiplier, "weight_decay": weight_decay}
+        )
+    return [_optimizer(name, groups) for name, groups in groups_of.items()]
+
+
+def _sgd_groups(network: DetectionModel) -> Iterator[tuple[nn.Parameter, _Group]]:
+    """As VarifocalNet was published: biases do not decay, and those of convolutions learn twice as fast."""
     for module in network.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            kind, rate, decays = settings.optimizer or "adamw", rates.get(module, 1.0), parameter.ndim > 1
-            if kind == "sgd":  # as VarifocalNet was published
-                rate, decays = 2.0 if name == "bias" and isinstance(module, nn.Conv2d) else 1.0, name != "bias"
-            elif parameter.ndim < 2 or min(parameter.shape[:2]) < MIN_MATRIX_SIDE or module in class_layers:
-                kind = "adamw"
-            if parameter.requires_grad:
-                groups[kind][rate, decays].append(parameter)
-    makers: dict[str, Any] = {
-        "muon": Muon,
-        "adamw": lambda listed: AdamW(listed, betas=(MOMENTUM, 0.99), fused=True),
-        "sgd": lambda listed: SGD(listed, momentum=MOMENTUM, foreach=True),
-    }
-    decay = settings.weight_decay
-    return [
-        makers[kind]([{"params": own, "rate": rate, "weight_decay": on * decay} for (rate, on), own in members.items()])
-        for kind, members in groups.items()
-    ]
+            is_bias = name == "bias"
+            multiplier = 2.0 if is_bias and isinstance(module, nn.Conv2d) else 1.0
+            yield parameter, _Group("sgd", multiplier, decays=not is_bias)
 
 
-def rate_factor(settings: Settings, step: int, progress: float) -> float:
-    """The share of the full learning rate. A very short run warms up over its first tenth."""
-    warm = min(1.0, max(step / settings.warmup_steps if settings.warmup_steps else 1, progress * 10))
-    if settings.schedule == "steps":
-        decay = 0.1 ** ((progress >= 8 / 12) + (progress >= 11 / 12))
-    else:
-        decay = min(1.0, 0.02 + (1 - progress) / DECAY_SHARE)
-    return (0.1 + 0.9 * warm) * decay
+def _adaptive_groups(network: DetectionModel, settings: Settings) -> Iterator[tuple[nn.Parameter, _Group]]:
+    """Muon, if it is chosen, takes the hidden weight matrices. AdamW takes the rest."""
+    class_layers = [layer for layer, _ in network.class_layers()]
+    multipliers = network.rate_multipliers(settings.backbone_rate or 1.0)
+    for layer in class_layers:
+        if isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1):
+            multipliers.setdefault(layer, CLASS_RATE)
+
+    for module in network.modules():
+        is_hidden = module not in class_layers and not isinstance(module, nn.Embedding)
+        for parameter in module.parameters(recurse=False):
+            is_matrix = parameter.ndim > 1
+            optimizer = "adamw"
+            if settings.optimizer == "muon" and is_hidden and is_matrix and min(parameter.shape[:2]) >= MIN_MATRIX_SIDE:
+                optimizer = "muon"
+            yield parameter, _Group(optimizer, multipliers.get(module, 1.0), decays=is_matrix)
+
+
+def _optimizer(name: str, groups: list[dict[str, Any]]) -> Optimizer:
+    if name == "muon":
+        return Muon(groups)
+    if name == "adamw":
+        return AdamW(groups, betas=(MOMENTUM, 0.99), fused=True)
+    return SGD(groups, momentum=MOMENTUM, foreach=True)

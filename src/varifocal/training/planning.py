@@ -1,154 +1,222 @@
-"""Turning a data set and the options given into a full plan and its first network."""
+"""Turning a data set and what was asked for into a full plan and its first network."""
 
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from varifocal.data.checks import has_pictures, shared_images
-from varifocal.data.holdout import fingerprints, hold_out
-from varifocal.data.images import Levels, read_header, value_range
+from varifocal.data.holdout import TrainingSplits, fingerprints
+from varifocal.data.images import fit_levels
 from varifocal.data.sizing import suitable_size
 from varifocal.evaluation.scored import detection_limit
-from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.card import CANDIDATES_PER_OBJECT, Card
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import load
-from varifocal.models.catalog import DEFAULT_MODEL
-from varifocal.models.network import Architecture, Network
-from varifocal.records import CROWD, ORDINARY, DataError, Dataset, Split
+from varifocal.inference.torch_runner import default_card, torch_runner_of
+from varifocal.models import registry
+from varifocal.models.contract import Architecture, DetectionModel, RunFacts, check_is_model
+from varifocal.records import Dataset, Split
+from varifocal.training.fine_tuning import carry_over
+from varifocal.training.optimizers import BASE_BATCH_SIZE, BASE_RATES, scaled_rate
 from varifocal.training.processes import Processes
 from varifocal.training.run_folder import Plan, describe
-from varifocal.training.settings import SWITCHES, Settings
+from varifocal.training.settings import BUILDER_OPTIONS, LENGTHS, Settings, check
+from varifocal.training.transforms import Transform
 
-DEFAULT_STEPS, DEFAULT_EPOCHS = 2500, (12, 150)  # about this many steps, within these bounds
-MIN_CROP, CROP_SHARE = 224, 0.4  # in pixels, and of the size
-LEVEL_SAMPLES = 500
+DEFAULT_STEPS = 2500  # about this many,
+DEFAULT_EPOCHS = 12, 150  # within these bounds
+MIN_CROP = 224  # pixels
+CROP_SHARE = 0.4  # of the size
+FIXED_BY_WEIGHTS = "backbone", "width", "depth"  # fine-tuning cannot change them
 
 
-def train_and_val(dataset: Dataset) -> tuple[Split, Split, bool]:
-    """Two splits with no image in common, and whether the second was held out. Notes go to the data set."""
-    splits = dataset.splits if dataset.has_splits else dict(zip(["train"], dataset.splits.values()))
-    train, val = splits.get("train"), splits.get("val")
-    if train is None or not has_pictures(train) or (train.kinds == CROWD).all():
-        lack = "training split" if train is None else "labelled object" if has_pictures(train) else "training image"
-        raise DataError("; ".join([f"{dataset.root}: found no {lack} to learn from", *dataset.remarks()]))
-    if val is not None and (val.kinds == ORDINARY).any():
-        shared = {path for (_, path), _ in shared_images({"train": train, "val": val})}
-        rest = train.subset([image for image, path in enumerate(train.paths) if path not in shared])
-        if len(rest.boxes):
-            if shared:
-                dataset.notes.append(f"{len(shared)} training images are also in val, and are not trained on")
-            return rest, val, False
-    reason = "there is no validation split" if val is None else "the validation split repeats train or has no object"
-    if (np.diff(train.starts) > 0).sum() < 2:
-        dataset.notes.append(f"{reason}, and with one labelled image none can be held out: AP is on the training data")
-        return train, train, False
-    train, val = hold_out(train)
-    dataset.notes.append(f"{reason}, so {len(val)} of {len(train) + len(val)} images are held out by a fixed shuffle")
-    return train, val, True
+@dataclass(frozen=True)
+class Request:
+    """What the caller asked for."""
+
+    given: dict[str, Any]  # settings
+    parts: dict[str, Any] = field(default_factory=dict)  # builder options that are Python objects, such as a loss
+    network: DetectionModel | None = None
+    transform: Transform | None = None
+
+    def objects(self) -> list[str]:
+        """The names of the Python objects. No file holds them, so a resumed run must be given them again."""
+        objects = self.parts | {"network": self.network, "transform": self.transform}
+        return sorted(name for name, value in objects.items() if value is not None)
 
 
 def make_plan(
-    settings: Settings, dataset: Dataset, train: Split, held_out: Split | None, processes: Processes
-) -> tuple[Plan, Network]:
-    start = load(settings.init, device="cpu") if settings.init else None
-    architecture = choose_architecture(settings, len(dataset.classes), start)
-    family = architecture.family
-    method: Any = settings.nms or family.nms[0]
-    if method not in family.nms:
-        raise ValueError(f"{architecture.model} cannot use the NMS {method!r}; it takes {', '.join(family.nms)}")
-    pretrained = Path(settings.backbone_weights) if settings.backbone_weights else settings.pretrained
-    network = Network(architecture, pretrained if start is None else False)
+    request: Request, dataset: Dataset, splits: TrainingSplits, processes: Processes
+) -> tuple[Plan, DetectionModel]:
+    most_objects = int(np.diff(splits.train.starts).max())
+    start = None
+    if request.network is not None:
+        network = request.network
+        architecture = identify_own_network(request, dataset.classes)
+    else:
+        start = _starting_point(request.given)
+        network = _new_network(request, start, len(dataset.classes), most_objects)
+        assert network.architecture
+        architecture = network.architecture
     if start:
-        _carry_over(start, network, dataset.classes)
-    architecture, size = network.architecture, settings.size or suitable_size(train, settings.detail)
+        processes.say(f"starting from {request.given['init']}; {carry_over(start, network, dataset.classes)}")
 
-    colours: Any = start.card.preprocessing if start else network.backbone
-    limit = detection_limit(train)
-    card = Card(
-        dataset.classes,
-        dataset.category_ids(),
-        Preprocessing(size, colours.mean, colours.std, settings.short_side, levels=_levels(train)),
-        Suppression(method, family.nms_iou, family.min_score, limit, 10 * limit, vote=family.vote),
-        held_out=fingerprints(held_out) if held_out else [],
-    )
-    # A CPU pays for every pixel, so it learns fastest from small crops. A GPU would sit idle on them.
-    crop = settings.crop or (
-        min(size, max(MIN_CROP, round(CROP_SHARE * size))) if processes.device.type == "cpu" else size
-    )
-    each = _batch_size(crop if settings.augment else size, len(train), processes)
-    batch_size = settings.batch_size or each * processes.count * settings.accumulate
-    optimizer = settings.optimizer or ("adamw" if network.large else "muon")
-    epochs = settings.epochs
-    if not (settings.minutes or settings.epochs or settings.steps):
+    facts = RunFacts(len(splits.train), most_objects, processes.device.type, request.given)
+    settings = _settings(network, architecture, facts, splits.train, processes)
+    card = _card(network, settings, dataset, splits, start)
+    return Plan(settings, architecture, card, describe(dataset), network.starts_trained, request.objects()), network
+
+
+def identify_own_network(request: Request, classes: list[str]) -> Architecture:
+    """It must be one that can be saved, and it is better to learn that before training than after."""
+    network = check_is_model(request.network)
+    for name in "model", "init", "backbone_weights", "model_options", *BUILDER_OPTIONS:
+        if name in request.given | request.parts:
+            raise ValueError(f"{name} cannot apply to a network that is already built; pass it to `varifocal.create`")
+    if network.architecture and network.architecture.num_classes != len(classes):
+        raise ValueError(f"the network has {network.architecture.num_classes} classes, but the data {len(classes)}")
+    return registry.identify(network, len(classes))
+
+
+def resolve_architecture(given: dict[str, Any]) -> Architecture:
+    """The model and all the options that these settings lead to. Senseless ones raise, as they would in `train`."""
+    network = registry.build(_architecture(Request(given), _starting_point(given), num_classes=1))
+    _nms_method(network, given.get("nms"))
+    assert network.architecture
+    return network.architecture
+
+
+def _starting_point(given: dict[str, Any]) -> Detector | None:
+    if "init" not in given:
+        return None
+    return load(given["init"], device="cpu")
+
+
+def _new_network(request: Request, start: Detector | None, num_classes: int, most_objects: int) -> DetectionModel:
+    architecture = _architecture(request, start, num_classes)
+    if not start and "most_objects" in registry.default_options(architecture.model):
+        architecture = replace(architecture, options={"most_objects": most_objects} | architecture.options)
+
+    settings = Settings(**request.given)
+    pretrained: bool | Path = settings.pretrained
+    if settings.backbone_weights:
+        pretrained = Path(settings.backbone_weights)
+    if start or not registry.takes_pretrained(architecture.model):
+        pretrained = False
+    network = registry.build(architecture, pretrained)
+    network.freeze(trained=bool(start or pretrained))
+    return network
+
+
+def _architecture(request: Request, start: Detector | None, num_classes: int) -> Architecture:
+    given = request.given
+    options = {name: given[name] for name in BUILDER_OPTIONS if name in given}
+    options |= given.get("model_options", {}) | request.parts
+    if start is None:
+        return Architecture(given.get("model", registry.DEFAULT_MODEL), num_classes, options)
+
+    old = torch_runner_of(start).network.architecture
+    assert old
+    fixed = {"model": old.model} | {name: old.options[name] for name in FIXED_BY_WEIGHTS if name in old.options}
+    for name, value in (given | options).items():
+        if fixed.get(name, value) != value:
+            raise ValueError(f"{given['init']} has the {name} {fixed[name]}, which cannot become {value}")
+    inherited = dict(old.options)
+    if "loss" in options and options["loss"] != inherited.get("loss"):
+        inherited.pop("alpha", None)
+        inherited.pop("gamma", None)
+    return Architecture(old.model, num_classes, inherited | options)
+
+
+def _settings(
+    network: DetectionModel, architecture: Architecture, facts: RunFacts, train: Split, processes: Processes
+) -> Settings:
+    """What was given comes first, then the model's recipe, and then what suits the data and the device."""
+    recipe = dict(network.recipe(facts))
+    if facts.given.keys() & LENGTHS:
+        recipe = {name: value for name, value in recipe.items() if name not in LENGTHS}
+    base_rate = recipe.pop("lr", None)
+    chosen = check(recipe | dict(facts.given))
+
+    size = chosen.size or suitable_size(train, chosen.detail)
+    crop = chosen.crop or _crop(size, processes)
+    per_pass = _images_per_pass(crop if chosen.augment else size, len(train), processes)
+    batch_size = chosen.batch_size or per_pass * processes.world_size * chosen.accumulate
+    optimizer = chosen.optimizer or "adamw"
+    lr = chosen.lr or scaled_rate(base_rate or BASE_RATES[optimizer], optimizer, batch_size / BASE_BATCH_SIZE)
+    epochs = chosen.epochs
+    if not (chosen.minutes or chosen.epochs or chosen.steps):
         epochs = int(np.clip(DEFAULT_STEPS / math.ceil(len(train) / batch_size), *DEFAULT_EPOCHS))
-    settings = replace(
-        settings,
-        **{name: getattr(architecture, name) for name in ("model", "backbone", "width", "depth", "loss")},
-        nms=method,
+
+    return replace(
+        chosen,
+        **_as_settings(architecture),
+        nms=_nms_method(network, chosen.nms),
         size=size,
-        epochs=epochs,
-        batch_size=batch_size,
         crop=crop,
+        batch_size=batch_size,
         optimizer=optimizer,
-        lr=settings.lr or _learning_rate(optimizer, network, batch_size),
-        backbone_rate=settings.backbone_rate or (0.3 if network.large else 0.04),
+        lr=lr,
+        epochs=epochs,
     )
-    return Plan(settings, architecture, card, describe(dataset), bool(start or pretrained)), network
 
 
-def choose_architecture(settings: Settings, classes: int, start: Detector | None) -> Architecture:
-    base = start.network.architecture if start else Architecture(settings.model or DEFAULT_MODEL, classes)
-    given = {k: v for k in ("model", "backbone", "width", "depth") if (v := getattr(settings, k)) is not None}
-    for name, value in given.items() if start else ():
-        if value != getattr(base, name):
-            raise ValueError(f"{settings.init} has the {name} {getattr(base, name)}, which cannot become {value}")
-    if settings.loss not in (None, base.loss):
-        base = replace(base, loss=settings.loss, alpha=None, gamma=None)
-    given |= {k: v for k in ("alpha", "gamma") if (v := getattr(settings, k)) is not None}
-    switches = base.switches | {k: v for k in SWITCHES if (v := getattr(settings, k)) is not None}
-    return replace(base, num_classes=classes, cover=settings.cover, switches=switches, **given)
+def _as_settings(architecture: Architecture) -> dict[str, Any]:
+    """A model of the caller's may use a setting's name for an option of another type, which is left out."""
+    settings: dict[str, Any] = {"model": architecture.model}
+    for name in architecture.options.keys() & set(BUILDER_OPTIONS) - set(architecture.custom):
+        with suppress(ValueError):
+            settings[name] = getattr(check({name: architecture.options[name]}), name)
+    return settings
 
 
-@torch.no_grad()
-def _carry_over(start: Detector, network: Network, classes: list[str]) -> None:
-    """Copy every weight, and of the class layers the rows whose class has the same name."""
-    class_layers = {id(p) for layer, _ in network.head.class_layers() for p in layer.parameters()}
-    old = start.network.state_dict()
-    for name, tensor in network.state_dict(keep_vars=True).items():
-        if id(tensor) not in class_layers and name in old:
-            tensor.copy_(old[name])
-    known = {name: label for label, name in enumerate(start.classes)}
-    shared = [(label, known[name]) for label, name in enumerate(classes) if name in known]
-    for (layer, others), (source, _) in zip(network.head.class_layers(), start.network.head.class_layers()):
-        to, origin = ([*range(others), *(pair[side] + others for pair in shared)] for side in (0, 1))
-        for new, trained in zip(layer.parameters(), source.parameters()):
-            rows = trained.unflatten(0, (-1, others + len(start.classes)))
-            new.unflatten(0, (-1, others + len(classes)))[:, to] = rows[:, origin].to(new.device)
+def _nms_method(network: DetectionModel, asked: str | None) -> str:
+    methods = [network.nms or "none", *network.other_nms]
+    if asked not in (None, *methods):
+        raise ValueError(f"this model cannot use the NMS {asked!r}; it takes {', '.join(methods)}")
+    return asked or methods[0]
 
 
-def _levels(split: Split) -> Levels | None:
-    """The range of values in the images of more than 8 bits, so that all are scaled alike, now and later."""
-    ranges = []
-    for path in split.paths[:: math.ceil(len(split) / LEVEL_SAMPLES)]:
-        with suppress(DataError):  # it is reported when training meets it
-            if read_header(path).deep:
-                ranges.append(value_range(path))
-    black, white = min((low for low, _ in ranges), default=0), max((high for _, high in ranges), default=0)
-    return (black, white) if white > black else None
+def _crop(size: int, processes: Processes) -> int:
+    """A CPU pays for every pixel, so it learns fastest from small crops. A GPU would sit idle on them."""
+    if processes.device.type != "cpu":
+        return size
+    return min(size, max(MIN_CROP, round(CROP_SHARE * size)))
 
 
-def _batch_size(size: int, images: int, processes: Processes) -> int:
+def _images_per_pass(side: int, num_images: int, processes: Processes) -> int:
     """For each process. On a CPU, more steps of fewer images learn faster."""
-    pixels, most = (300_000, 8) if processes.device.type == "cpu" else (7_000_000, 16)
-    return max(2, min(max(round(pixels / size**2), 4), most, images // processes.count))
+    if processes.device.type == "cpu":
+        count = np.clip(round(300_000 / side**2), 4, 8)
+    else:
+        count = np.clip(round(7_000_000 / side**2), 4, 16)
+    return max(2, min(int(count), num_images // processes.world_size))
 
 
-def _learning_rate(optimizer: str, network: Network, batch_size: int) -> float:
-    if optimizer == "sgd":
-        return 0.01 * batch_size / 16
-    return (4e-4 if network.large else 5e-3 if optimizer == "muon" else 2e-3) * math.sqrt(batch_size / 8)
+def _card(
+    network: DetectionModel, settings: Settings, dataset: Dataset, splits: TrainingSplits, start: Detector | None
+) -> Card:
+    assert settings.size
+    card = default_card(network, dataset.classes, settings.size)
+    preprocessing = replace(card.preprocessing, short_side=settings.short_side, levels=fit_levels(splits.train.paths))
+    memory = splits.memory
+    if start:
+        preprocessing = replace(preprocessing, mean=start.card.preprocessing.mean, std=start.card.preprocessing.std)
+        memory = memory and memory.including(start.card.memory)
+
+    limit = detection_limit(splits.train)
+    method: Any = settings.nms
+    suppression = replace(
+        card.suppression, method=method, max_detections=limit, per_level=CANDIDATES_PER_OBJECT * limit
+    )
+    return replace(
+        card,
+        category_ids=dataset.category_ids(),
+        preprocessing=preprocessing,
+        suppression=suppression,
+        memory=memory,
+        held_out=fingerprints(splits.val) if memory and memory.held_out else [],
+    )

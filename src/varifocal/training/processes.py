@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 
 from varifocal import console
 from varifocal.devices import choose_device
@@ -19,32 +19,39 @@ from varifocal.devices import choose_device
 class Processes:
     device: torch.device
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
 
     @property
-    def writes(self) -> bool:
+    def is_main_process(self) -> bool:
+        """Only this one speaks, and touches the run's folder."""
         return self.rank == 0
 
     def say(self, message: str) -> None:
-        if self.writes:
+        if self.is_main_process:
             console.say(message)
 
-    def gather[T](self, value: T) -> list[T]:
-        if self.count == 1:
+    def all_gather[T](self, value: T) -> list[T]:
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.count
+        values: list[Any] = [None] * self.world_size
         distributed.all_gather_object(values, value)
         return values
 
-    def from_writer[T](self, value: T) -> T:
-        box = [value]
-        if self.count > 1:
-            distributed.broadcast_object_list(box)
-        return box[0]
+    def broadcast[T](self, value: T) -> T:
+        """The main process's `value`."""
+        values = [value]
+        if self.world_size > 1:
+            distributed.broadcast_object_list(values)
+        return values[0]
 
-    def largest(self, *values: float) -> list[float]:
+    def broadcast_buffers(self, network: nn.Module) -> None:
+        if self.world_size > 1:
+            for buffer in network.buffers():
+                distributed.broadcast(buffer, 0)
+
+    def maximum(self, *values: float) -> list[float]:
         """Decisions that rest on clocks or signals use this, so that all processes take them alike."""
-        if self.count == 1:
+        if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
         distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
@@ -52,21 +59,23 @@ class Processes:
 
 
 @contextmanager
-def joined(device_name: str | None) -> Iterator[Processes]:
+def init_distributed(device_name: str | None) -> Iterator[Processes]:
     device = choose_device(device_name)
-    started = distributed.is_available() and distributed.is_initialized()
-    if not started and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    was_started = distributed.is_available() and distributed.is_initialized()
+    if not was_started and int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Processes(device)
         return
+    backend = "gloo"
     if device.type == "cuda":
+        backend = "nccl"
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    if not started:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
+    if not was_started:
+        distributed.init_process_group(backend, timeout=timedelta(hours=1))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1x1 kernels, where it means nothing
             yield Processes(device, distributed.get_rank(), distributed.get_world_size())
     finally:
-        if not started:
+        if not was_started:
             distributed.destroy_process_group()

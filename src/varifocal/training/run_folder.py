@@ -19,13 +19,15 @@ from varifocal import files
 from varifocal.data.holdout import fingerprints
 from varifocal.inference import model_file
 from varifocal.inference.card import Card
-from varifocal.models.network import Architecture
-from varifocal.records import Dataset
+from varifocal.models.contract import Architecture
+from varifocal.records import DataPaths, Dataset
 from varifocal.training.settings import Settings
 
-MODEL, CHECKPOINT, METRICS, SETTINGS, REPORT = (
-    "model.safetensors", "checkpoint.safetensors", "metrics.json", "settings.json", "report.html"
-)  # fmt: skip
+MODEL = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.json"
+SETTINGS = "settings.json"
+REPORT = "report.html"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Plan:
     card: Card
     data: dict[str, str]  # from `describe`
     from_weights: bool  # whether it began from trained ones, whose early layers then stay fixed
+    objects: list[str] = field(default_factory=list)  # the arguments that were Python objects, by name
 
 
 @dataclass
@@ -56,6 +59,18 @@ class History:
     loss_sums: dict[str, float] = field(default_factory=dict)  # of the epoch in progress
     loss_steps: int = 0
 
+    def add_losses(self, losses: dict[str, float]) -> None:
+        for name, value in losses.items():
+            self.loss_sums[name] = self.loss_sums.get(name, 0) + value
+        self.loss_steps += 1
+
+    def close_epoch(self, position: dict[str, float]) -> None:
+        if self.loss_steps:
+            means = {name: total / self.loss_steps for name, total in self.loss_sums.items()}
+            self.epochs.append(position | {"loss": sum(means.values()), "losses": means})
+        self.loss_sums = {}
+        self.loss_steps = 0
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -71,16 +86,16 @@ def describe(dataset: Dataset) -> dict[str, str]:
 
     facts = {"the classes": ", ".join(dataset.classes)}
     for name, split in dataset.splits.items():
-        labels = (np.ascontiguousarray(c).tobytes() for c in (split.starts, split.boxes, split.labels, split.kinds))
+        columns = split.starts, split.boxes, split.labels, split.kinds
+        labels = [np.ascontiguousarray(column).tobytes() for column in columns]
         facts[f"the {name} images"] = f"{len(split)} (digest {digest(''.join(fingerprints(split)).encode())})"
         facts[f"the {name} labels"] = f"{len(split.boxes)} (digest {digest(*labels)})"
     return facts
 
 
 def refuse_changes(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    if changes := [
-        f"{name} from {saved.get(name)} to {value}" for name, value in now.items() if saved.get(name) != value
-    ]:
+    changes = [f"{name} from {saved.get(name)} to {value}" for name, value in now.items() if saved.get(name) != value]
+    if changes:
         raise ValueError(
             f"{folder} cannot be resumed, as these changed: {'; '.join(changes)}. Undo that, or use a new --out"
         )
@@ -110,11 +125,14 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
 
 def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], Checkpoint] | None:
     path = folder / CHECKPOINT
-    return model_file.read_tensors(path, "checkpoint", Checkpoint) if path.exists() else None
+    if not path.exists():
+        return None
+    return model_file.decode_tensors(path, path.read_bytes(), "checkpoint", Checkpoint)
 
 
 def write_checkpoint(folder: Path, tensors: dict[str, Tensor], plan: Plan, history: History) -> None:
-    model_file.write_tensors(folder / CHECKPOINT, tensors, "checkpoint", {"plan": plan, "history": history})
+    contents = model_file.encode_tensors(tensors, "checkpoint", {"plan": plan, "history": history})
+    files.write(folder / CHECKPOINT, contents)
     write_metrics(folder, history)
 
 
@@ -123,14 +141,15 @@ def write_metrics(folder: Path, history: History) -> None:
     _write_json(folder / METRICS, {name: getattr(history, name) for name in names})
 
 
-def write_settings(folder: Path, plan: Plan, data: str | os.PathLike[str], precision: str) -> None:
+def write_settings(folder: Path, plan: Plan, data: DataPaths, precision: str) -> None:
     versions = {name: version(name) for name in ("varifocal", "torch", "timm", "numba", "numpy")}
     record = {
-        "data": os.fspath(data),
+        "data": os.fspath(data) if isinstance(data, str | os.PathLike) else list(map(os.fspath, data)),
         "settings": asdict(plan.settings) | {"precision": precision},
         "contents": plan.data,
+        "versions": versions | {"python": platform.python_version()},
     }
-    _write_json(folder / SETTINGS, record | {"versions": versions | {"python": platform.python_version()}})
+    _write_json(folder / SETTINGS, record)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

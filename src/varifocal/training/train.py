@@ -1,8 +1,9 @@
 """A run from start to finish."""
 
 import os
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,132 +11,196 @@ import torch
 
 from varifocal.data import load_dataset
 from varifocal.data.checks import quick_checks
+from varifocal.data.holdout import TrainingSplits, resume_splits, split_for_training
 from varifocal.evaluation.evaluate import score_detector
+from varifocal.inference import model_file
 from varifocal.inference.detector import Detector
-from varifocal.inference.loading import load
-from varifocal.inference.torch_runner import TorchRunner
-from varifocal.models.network import Network
-from varifocal.records import Dataset, Split
+from varifocal.inference.torch_runner import torch_runner_of
+from varifocal.models.contract import DetectionModel
+from varifocal.records import DataPaths, Dataset, Split
 from varifocal.report.page import write_report
-from varifocal.training import run_folder
-from varifocal.training.interruption import Interruption
-from varifocal.training.learner import Learner
-from varifocal.training.loop import MIN_VALIDATION_IMAGES, Loop
-from varifocal.training.planning import make_plan, train_and_val
-from varifocal.training.processes import Processes, joined
+from varifocal.training import run_folder, validation
+from varifocal.training.batches import Batches
+from varifocal.training.callbacks import Callback
+from varifocal.training.planning import Request, make_plan
+from varifocal.training.processes import Processes, init_distributed
+from varifocal.training.resuming import resume_network, resume_plan
 from varifocal.training.run_folder import History, Plan
-from varifocal.training.settings import LENGTHS, Settings, gather
+from varifocal.training.settings import BUILDER_OPTIONS, LENGTHS, Settings, gather
+from varifocal.training.state import TrainState
+from varifocal.training.trainer import Trainer
+from varifocal.training.transforms import Transform
 
 REPORT_SECONDS = 8  # for predicting
 
 
 def train(
-    data: str | os.PathLike[str],
+    data: DataPaths,
     *,
     out: str | os.PathLike[str],
+    format: str | None = None,
     resume: bool = False,
     config: str | os.PathLike[str] | None = None,
     device: str | None = None,
     report: bool = True,
+    network: DetectionModel | None = None,
+    transform: Transform | None = None,
+    callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> Detector:
-    """Train on the labelled images at `data`, write the run to the folder `out`, and return its best model.
+    """Train on one data set or several, write the run to the folder `out`, and return its best model.
 
     `options` are the fields of `Settings`, which are also the command's options. `config` is a TOML file of them.
+    `loss`, `box_loss` and `assigner` may also be functions.
+
+    `network` is trained in place of a model chosen by name, and ends with the best weights.
+    `transform(pixels, boxes, labels, rng)` returns the first three, changed. Each of `callbacks` is given an `Event`.
     """
-    given, folder = gather(config, options), Path(out)
-    dataset = load_dataset(data, with_test=False)
-    train_split, val_split, is_held_out = train_and_val(dataset)
-    with (
-        joined(device) as processes,
-        run_folder.claimed(folder, resume) if processes.writes else nullcontext(),
-        torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []),
-        torch.enable_grad(),
-    ):
-        saved = processes.from_writer(run_folder.read_checkpoint(folder) if processes.writes else None)
-        if saved:
-            plan, history = saved[1].plan, saved[1].history
-            now = given | dict.fromkeys(plan.data) | run_folder.describe(dataset)
-            run_folder.refuse_changes(folder, asdict(plan.settings) | plan.data, now)
-            processes.say(f"{folder} is finished" if history.finished else f"resuming from step {history.step}")
-            network = Network(plan.architecture)
-        else:
-            settings, history = Settings(**given), History()
-            torch.manual_seed(settings.seed)
-            plan, network = make_plan(settings, dataset, train_split, val_split if is_held_out else None, processes)
-        if not history.finished:
-            learner = Learner(network, plan.settings, processes, from_weights=plan.from_weights)
-            _announce(dataset, train_split, val_split, plan, processes, learner.precision)
-            if saved:
-                learner.restore(saved[0])
-                saved[0].clear()
-            _learn(Loop(folder, plan, history, learner, train_split, val_split, processes), data)
-        detector = load(folder, device=processes.device) if processes.writes else None
-        if detector and report and not (folder / run_folder.REPORT).exists():
+    parts = {name: options.pop(name) for name in BUILDER_OPTIONS if callable(options.get(name))}
+    request = Request(gather(config, options), parts, network, transform)
+    if callable(callbacks) or not all(map(callable, callbacks)):
+        raise TypeError("callbacks must be a list of functions, each of which takes an event")
+    folder = Path(out)
+    dataset = load_dataset(data, format=format, with_test=False)
+
+    with init_distributed(device) as processes, ExitStack() as stack:
+        if processes.is_main_process:
+            stack.enter_context(run_folder.claimed(folder, resume))
+        stack.enter_context(torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []))
+        stack.enter_context(torch.enable_grad())
+
+        history, val = _train(folder, request, data, dataset, processes, callbacks)
+        detector = _best_model(folder, processes)
+        if report and processes.is_main_process and not (folder / run_folder.REPORT).exists():
             run_folder.write_metrics(folder, history)  # in case a crash came just after the last checkpoint
-            _report(detector, val_split, history, folder)
-        return _shared(detector, processes)
+            _report(detector, val, history, folder)
+    if network is not None:
+        network.load_state_dict(torch_runner_of(detector).network.state_dict())
+    return detector
 
 
-def _announce(dataset: Dataset, train: Split, val: Split, plan: Plan, processes: Processes, precision: str) -> None:
-    settings = plan.settings
-    found = quick_checks(replace(dataset, splits={"train": train, "val": val}), plan.card.preprocessing.long_side)
-    for remark in replace(dataset, problems=dataset.problems + found).remarks():
+def _train(
+    folder: Path,
+    request: Request,
+    data: DataPaths,
+    dataset: Dataset,
+    processes: Processes,
+    callbacks: Sequence[Callback],
+) -> tuple[History, Split]:
+    """Begin the run or take it up, and finish it. Gives its history and its validation split."""
+    saved = processes.broadcast(run_folder.read_checkpoint(folder) if processes.is_main_process else None)
+    if saved is None:
+        tensors = {}
+        history = History()
+        splits = split_for_training(dataset)
+        torch.manual_seed(Settings(**request.given).seed)
+        plan, network = make_plan(request, dataset, splits, processes)
+    else:
+        tensors, checkpoint = saved
+        history = checkpoint.history
+        plan = resume_plan(folder, checkpoint, request, dataset, processes)
+        splits = resume_splits(dataset, plan.card.memory)
+        if history.finished:
+            processes.say(f"{folder} is finished")
+            return history, splits.val
+        processes.say(f"resuming from step {history.step}")
+        network = resume_network(folder, plan, request)
+
+    _check_batch_divides(plan.settings, processes)
+    with _explaining_lack_of_memory(folder, plan.settings):
+        state = TrainState(network, plan.settings, processes)
+        if tensors:
+            state.restore(tensors)
+            tensors.clear()
+        _announce(dataset, splits, plan, processes, state.precision)
+        batches = Batches(splits.train, plan.card, plan.settings, request.transform)
+        trainer = Trainer(folder, plan, history, state, batches, splits.val, processes, callbacks)
+        with _freeing_folder_if_nothing_learnt(folder, history, processes):
+            if not history.step:
+                trainer.checkpoints.save()
+            if processes.is_main_process:
+                run_folder.write_settings(folder, plan, data, state.precision)
+            trainer.run()
+    if history.skipped_steps:
+        processes.say(f"{history.skipped_steps} steps were skipped, as their loss was not finite")
+    return history, splits.val
+
+
+def _check_batch_divides(settings: Settings, processes: Processes) -> None:
+    assert settings.batch_size
+    if settings.batch_size % (processes.world_size * settings.accumulate):
+        raise ValueError(
+            f"batch_size {settings.batch_size} does not divide among {processes.world_size} processes "
+            f"and {settings.accumulate} accumulated passes"
+        )
+
+
+def _announce(dataset: Dataset, splits: TrainingSplits, plan: Plan, processes: Processes, precision: str) -> None:
+    if dataset.account:
+        processes.say(dataset.totals())
+    in_use = replace(dataset, splits={"train": splits.train, "val": splits.val})
+    problems = dataset.problems + quick_checks(in_use, plan.card.preprocessing.long_side)
+    for remark in replace(dataset, problems=problems).remarks():
         processes.say(remark)
-    lengths = [f"{value:g} {unit}" for unit in LENGTHS if (value := getattr(settings, unit))]
-    crops = f" in crops of {settings.crop} or more" if settings.augment and settings.crop != settings.size else ""
     processes.say(
-        f"{len(train)} training and {len(val)} validation images, {len(dataset.classes)} classes ({dataset.format})\n"
-        f"{settings.model} on {settings.backbone}, {settings.loss} loss, size {settings.size}, "
-        f"batch {settings.batch_size}{crops}, {' or '.join(lengths)}, {precision} on {processes.device}"
-        + (f" in {processes.count} processes" if processes.count > 1 else "")
+        f"{len(splits.train)} training and {len(splits.val)} validation images, "
+        f"{len(dataset.classes)} classes ({dataset.format})"
     )
 
+    settings = plan.settings
+    line = str(settings.model)
+    if settings.backbone:
+        line += f" on {settings.backbone}"
+    if settings.loss:
+        line += f", {settings.loss} loss"
+    line += f", size {settings.size}, batch {settings.batch_size}"
+    if settings.augment and settings.crop != settings.size:
+        line += f" in crops of {settings.crop} or more"
+    lengths = [f"{getattr(settings, unit):g} {unit}" for unit in LENGTHS if getattr(settings, unit)]
+    line += f", {' or '.join(lengths)}, {precision} on {processes.device}"
+    if processes.world_size > 1:
+        line += f" in {processes.world_size} processes"
+    processes.say(line)
 
-def _learn(loop: Loop, data: str | os.PathLike[str]) -> None:
-    fresh = not loop.history.step
+
+@contextmanager
+def _explaining_lack_of_memory(folder: Path, settings: Settings) -> Iterator[None]:
     try:
-        with Interruption() as interruption:
-            if fresh:
-                loop.save()
-            if loop.processes.writes:
-                run_folder.write_settings(loop.folder, loop.plan, data, loop.learner.precision)
-            loop.run(interruption)
-            if interruption.signal:
-                loop.processes.say(f"saved at step {loop.history.step}; add --resume to continue")
+        yield
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise
-        if loop.processes.writes and not loop.history.step:  # nothing was learnt, so free the folder for a retry
-            for name in run_folder.SETTINGS, run_folder.METRICS, run_folder.CHECKPOINT:
-                (loop.folder / name).unlink(missing_ok=True)
-        raise MemoryError(
-            f"out of memory; lower --batch-size from {loop.batch_size} or --size from {loop.settings.size}, "
+        advice = (
+            f"out of memory; lower --batch-size from {settings.batch_size} or --size from {settings.size}, "
             "or split each batch with --accumulate"
-        ) from error
-    if loop.history.skipped_steps:
-        loop.processes.say(f"{loop.history.skipped_steps} steps were skipped, as their loss was not finite")
+        )
+        if (folder / run_folder.CHECKPOINT).exists():
+            advice += ", and add --resume to go on from the last checkpoint"
+        raise MemoryError(advice) from error
+
+
+@contextmanager
+def _freeing_folder_if_nothing_learnt(folder: Path, history: History, processes: Processes) -> Iterator[None]:
+    """A run that fails in its first step, as with a faulty transform, can simply be started again."""
+    try:
+        yield
+    except Exception:
+        if processes.is_main_process and not history.step:
+            for name in run_folder.SETTINGS, run_folder.METRICS, run_folder.MODEL, run_folder.CHECKPOINT:
+                (folder / name).unlink(missing_ok=True)
+        raise
+
+
+def _best_model(folder: Path, processes: Processes) -> Detector:
+    """Other machines may not see the run's folder, so the file is sent to them."""
+    path = folder / run_folder.MODEL
+    file = processes.broadcast(path.read_bytes() if processes.is_main_process else b"")
+    return model_file.decode(path, file, processes.device)
 
 
 def _report(detector: Detector, val: Split, history: History, folder: Path) -> None:
     """On as many images as fit in a few seconds."""
     affordable = REPORT_SECONDS * history.validation_images / max(history.validation_seconds, 1e-3)
-    sample = val.sample(int(max(affordable, MIN_VALIDATION_IMAGES)))
+    sample = val.sample(int(max(affordable, validation.MIN_IMAGES)))
     evaluation = score_detector(detector, detector.classes, sample, "val")
     write_report(evaluation, folder / run_folder.REPORT, epochs=history.epochs, validations=history.validations)
-
-
-def _shared(detector: Detector | None, processes: Processes) -> Detector:
-    """Other machines may not see the run's folder."""
-    if processes.count == 1:
-        assert detector
-        return detector
-    own: Any = detector and (
-        detector.network.architecture,
-        {k: v.cpu() for k, v in detector.network.state_dict().items()},
-        detector.card,
-    )
-    architecture, weights, card = processes.from_writer(own)
-    network = Network(architecture)
-    network.load_state_dict(weights)
-    return Detector(TorchRunner(network.to(processes.device).eval()), card)

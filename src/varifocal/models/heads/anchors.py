@@ -1,28 +1,37 @@
-"""RetinaNet's anchors, and boxes coded against anchors."""
+"""RetinaNet's anchors, and boxes as deltas from anchors."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from varifocal import boxes
-from varifocal.models.heads.dense import Grid
+from varifocal.models.heads.grid import Grid
 
 PER_CELL = 9
+ASPECT_RATIOS = 0.5, 1, 2
 MAX_LOG_SIZE = math.log(62.5)
+HalfSizes = list[tuple[float, float]]
 
 
-def nine_per_cell(grid: Grid, *, torchvision: bool = False) -> Tensor:
-    """[9 N, 4]: three shapes of three sizes each. torchvision rounds them to whole pixels."""
-    halves = []
-    for stride in grid.strides:
-        sides = [4 * stride * 2 ** (third / 3) for third in range(3)]
-        sides = [int(side) for side in sides] if torchvision else sides
-        level = [(side / 2 / ratio**0.5, side / 2 * ratio**0.5) for ratio in (0.5, 1, 2) for side in sides]
-        halves.append([(round(x), round(y)) for x, y in level] if torchvision else level)
-    points = (grid.torchvision_points() if torchvision else grid.points())[:, None]
-    half = grid.per_location(halves)
-    return torch.cat([points - half, points + half], -1).flatten(0, 1)
+def nine_per_cell(grid: Grid) -> Tensor:
+    """[9 N, 4]: three shapes of three sizes each."""
+    per_level = [half_sizes(sides(stride)) for stride in grid.strides]
+    return around_points(grid.points(), grid.per_location(per_level))
+
+
+def sides(stride: int) -> list[float]:
+    return [4 * stride * 2 ** (third / 3) for third in range(3)]
+
+
+def half_sizes(square_sides: Sequence[float]) -> HalfSizes:
+    return [(side / 2 / ratio**0.5, side / 2 * ratio**0.5) for ratio in ASPECT_RATIOS for side in square_sides]
+
+
+def around_points(points: Tensor, halves: Tensor) -> Tensor:
+    """From [N, 2] points and [N, 9, 2] half sizes."""
+    return torch.cat([points[:, None] - halves, points[:, None] + halves], -1).flatten(0, 1)
 
 
 def encode(anchors: Tensor, targets: Tensor) -> Tensor:
@@ -31,8 +40,8 @@ def encode(anchors: Tensor, targets: Tensor) -> Tensor:
     return torch.cat([shift, (boxes.sizes(targets) / size).log()], -1)
 
 
-def decode(anchors: Tensor, codes: Tensor) -> Tensor:
+def decode(anchors: Tensor, deltas: Tensor) -> Tensor:
     size = boxes.sizes(anchors)
-    centre = boxes.centres(anchors) + codes[..., :2] * size
-    half = size * codes[..., 2:].clamp(-MAX_LOG_SIZE, MAX_LOG_SIZE).exp() / 2
+    centre = boxes.centres(anchors) + deltas[..., :2] * size
+    half = size * deltas[..., 2:].clamp(-MAX_LOG_SIZE, MAX_LOG_SIZE).exp() / 2
     return torch.cat([centre - half, centre + half], -1)

@@ -1,70 +1,127 @@
 """ATSS (Zhang et al., 2020): one anchor to a cell, with each object setting its own IoU threshold."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from varifocal import assign, boxes
+from varifocal import boxes
 from varifocal.assign import Truth
-from varifocal.losses import giou_loss, prior_bias, sigmoid_cross_entropy
+from varifocal.losses import prior_bias
+from varifocal.models.backbone import Backbone
+from varifocal.models.contract import Diagnostics, Predictions
+from varifocal.models.dense_detector import DenseDetector, choose_shape
+from varifocal.models.fpn import FPN
 from varifocal.models.heads import anchors
-from varifocal.models.heads.dense import DenseHead, Grid, at, conv, joined, tower
-from varifocal.models.heads.objective import ClassLoss, Positives, centerness, weighted_mean
+from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
+from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
+from varifocal.models.heads.centerness import centerness_loss, centerness_targets, with_centerness
+from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.heads.dense import DenseHead
+from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
+from varifocal.models.heads.layers import conv, tower
+from varifocal.models.heads.positives import Positives, weighted_mean
 
-CODE_SCALE = 0.1, 0.1, 0.2, 0.2
+SHAPES = (64, 1), (128, 2), (256, 4)  # width and depth, for a small, a middling and a large backbone
+ANCHOR_SIDE = 8  # in strides
+DELTA_SCALE = 0.1, 0.1, 0.2, 0.2
+BOX_WEIGHT = 2
 
 
-class Raw(NamedTuple):
+class HeadOutputs(NamedTuple):
     logits: Tensor  # [B, N, C]
-    codes: Tensor  # [B, N, 4]
-    centre_logits: Tensor | None  # [B, N]
+    deltas: Tensor  # [B, N, 4]
+    centerness_logits: Tensor | None  # [B, N]
     anchors: Tensor  # [N, 4]
     level_sizes: list[int]
 
 
 class ATSSHead(DenseHead):
-    def __init__(self, classes: int, width: int, depth: int, class_loss: ClassLoss, cover: bool) -> None:
+    def __init__(
+        self, num_classes: int, width: int, depth: int, class_loss: ClassLoss, box_loss: BoxLoss, assigner: Assigner
+    ) -> None:
         super().__init__()
-        self.class_loss, self.cover = class_loss, cover
+        self.num_classes = num_classes
+        self.class_loss = class_loss
+        self.box_loss = box_loss
+        self.assigner = assigner
         self.class_tower = tower(width, depth)
         self.box_tower = tower(width, depth)
-        self.classify = conv(width, classes, bias=prior_bias())
+        self.classify = conv(width, num_classes, bias=prior_bias())
         self.regress = conv(width, 4)
         self.scales = nn.Parameter(torch.ones(len(self.strides)))
         self.centre = None if class_loss.predicts_iou else conv(width, 1)  # the score then does its job
 
-    def forward(self, maps: Sequence[Tensor]) -> Raw:
-        grid, for_boxes = Grid(maps, self.strides), [self.box_tower(level) for level in maps]
-        return Raw(
-            joined([self.classify(self.class_tower(level)) for level in maps], self.classify.out_channels),
-            joined([self.regress(features) * self.scales[level] for level, features in enumerate(for_boxes)], 4),
-            None if self.centre is None else joined([self.centre(level) for level in for_boxes], 1)[..., 0],
-            grid.squares(8),
-            grid.level_sizes(),
+    def forward(self, maps: Sequence[Tensor]) -> HeadOutputs:
+        box_maps = [self.box_tower(level) for level in maps]
+        logits = flatten_levels([self.classify(self.class_tower(level)) for level in maps], self.num_classes)
+        deltas = [self.regress(features) * self.scales[level] for level, features in enumerate(box_maps)]
+        centerness_logits = None
+        if self.centre is not None:
+            centerness_logits = flatten_levels([self.centre(level) for level in box_maps], 1)[..., 0]
+        grid = Grid(maps, self.strides)
+        return HeadOutputs(
+            logits, flatten_levels(deltas, 4), centerness_logits, grid.squares(ANCHOR_SIDE), grid.level_sizes()
         )
 
-    def boxes(self, raw: Raw, places: Tensor) -> Tensor:
-        codes = at(raw.codes, places) * raw.codes.new_tensor(CODE_SCALE)
-        return anchors.decode(raw.anchors[places % raw.anchors.shape[0]], codes)
+    def boxes(self, outputs: HeadOutputs, flat_indices: Tensor) -> Tensor:
+        return _decode(gather_shared(outputs.anchors, flat_indices), gather_rows(outputs.deltas, flat_indices))
 
-    def rescore(self, raw: Raw, places: Tensor, scores: Tensor) -> Tensor:
-        return scores if raw.centre_logits is None else scores * at(raw.centre_logits, places).sigmoid()
+    def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
+        found, flat_indices = self.candidates(raw, raw.logits, min_score, per_level)
+        return with_centerness(found, raw.centerness_logits, flat_indices)
 
-    def match(self, raw: Raw, truth: Truth) -> Tensor:
-        return assign.atss(raw.anchors, raw.level_sizes, truth, cover=self.cover)
+    def match(self, outputs: HeadOutputs, truth: Truth) -> Positives:
+        locations = Locations(
+            outputs.anchors, outputs.level_sizes, outputs.logits, lambda: _decode(outputs.anchors, outputs.deltas)
+        )
+        return Positives.of(self.assigner(locations, truth), truth, self.num_classes)
 
-    def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
-        positives = Positives.of(self.match(raw, truth), truth, raw.logits.shape[2])
-        predicted, points = self.boxes(raw, positives.places), boxes.centres(raw.anchors[positives.locations])
-        central = centerness(boxes.distances_to_sides(points, positives.boxes))
-        box_losses = giou_loss(predicted, positives.boxes)
+    def loss(self, outputs: HeadOutputs, truth: Truth) -> dict[str, Tensor]:
+        positives = self.match(outputs, truth)
+        predicted = self.boxes(outputs, positives.flat_indices)
+        points = boxes.centres(outputs.anchors[positives.locations])
+        centerness = centerness_targets(points, positives.boxes)
+        box_losses = self.box_loss(predicted, positives.boxes)
+        ious = boxes.iou(predicted, positives.boxes)
         terms = {
-            "class": self.class_loss(raw.logits, positives, boxes.iou(predicted, positives.boxes), box_losses),
-            "box": 2 * weighted_mean(box_losses, central),
+            "class": self.class_loss(outputs.logits, positives, ious, box_losses),
+            "box": BOX_WEIGHT * weighted_mean(box_losses, centerness),
         }
-        if raw.centre_logits is not None:
-            guesses = at(raw.centre_logits, positives.places)
-            terms["centerness"] = sigmoid_cross_entropy(guesses, central, reduction="sum") / positives.total
+        if outputs.centerness_logits is not None:
+            terms["centerness"] = centerness_loss(outputs.centerness_logits, centerness, positives)
         return terms
+
+    def diagnose(self, outputs: HeadOutputs, truth: Truth) -> Diagnostics:
+        return self.class_diagnostics(outputs, outputs.logits, self.match(outputs, truth), self.class_loss)
+
+
+def _decode(anchor_boxes: Tensor, deltas: Tensor) -> Tensor:
+    return anchors.decode(anchor_boxes, deltas * deltas.new_tensor(DELTA_SCALE))
+
+
+def build(
+    num_classes: int,
+    *,
+    pretrained: bool | Path = False,
+    backbone: str = "resnet50",
+    width: int | None = None,
+    depth: int | None = None,
+    neck_norm: bool | None = None,
+    loss: ClassLossChoice = "focal",
+    alpha: float | None = None,
+    gamma: float | None = None,
+    box_loss: str | BoxLoss = "giou",
+    assigner: str | Assigner = "atss",
+    cover: bool = True,
+) -> DenseDetector:
+    class_loss = choose_class_loss(loss, alpha, gamma)
+    body = Backbone(backbone, pretrained=pretrained)
+    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
+    head = ATSSHead(
+        num_classes, shape.width, shape.depth, class_loss, choose_box_loss(box_loss), choose_assigner(assigner, cover)
+    )
+    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
+    return DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())

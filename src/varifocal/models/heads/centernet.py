@@ -1,25 +1,38 @@
 """CenterNet (Duan et al., 2019): a box is two corners with like embeddings and a centre between them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from varifocal import boxes
 from varifocal.assign import Truth
-from varifocal.assign.claims import inside
+from varifocal.assign.matching import inside
 from varifocal.losses import gaussian_focal_loss, prior_bias
+from varifocal.models.backbone import Backbone
+from varifocal.models.contract import ClassLayer, Predictions
+from varifocal.models.dense_detector import DenseDetector, choose_shape
+from varifocal.models.fpn import FPN
 from varifocal.models.heads.corner_pooling import CascadeCornerPool, CentrePool
-from varifocal.models.heads.dense import Candidates, DenseHead, Grid, at, conv, joined
-from varifocal.models.heads.objective import ClassLoss, normaliser
+from varifocal.models.heads.dense import DenseHead
+from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows
+from varifocal.models.heads.layers import conv
+from varifocal.models.heads.positives import normaliser
 
+SHAPES = (32, 0), (96, 1), (256, 1)  # width and depth, for a small, a middling and a large backbone
 STRIDE = 4
-PEAKS = 70
+OTHER_ROWS = 3  # two offsets and an embedding
+PEAKS = 70  # of each kind of keypoint; and in a crowd, all that are confident
+CONFIDENT_PEAK = 0.3
 MAX_EMBEDDING_GAP = 0.5
 LARGE_AREA = 150**2
 SIGMA_DIVISORS = 6, 6, 5  # top left, bottom right, centre
+GROUPING_WEIGHT = 0.1
+LOSS = "gaussian-focal"
 
 
 class Keypoints(NamedTuple):
@@ -28,136 +41,196 @@ class Keypoints(NamedTuple):
     embeddings: Tensor  # [B, N]; not used for centres
 
 
-class Raw(NamedTuple):
+class HeadOutputs(NamedTuple):
     keypoints: list[Keypoints]  # top left, bottom right, centre
     grid: Grid
 
 
-class CenterNetHead(DenseHead):
-    strides = (STRIDE,)
-
-    def __init__(self, classes: int, width: int, depth: int, class_loss: ClassLoss, cover: bool) -> None:
-        super().__init__()
-        self.classes = classes
-        pools = CascadeCornerPool(width, top_left=True), CascadeCornerPool(width, top_left=False), CentrePool(width)
-
-        def hidden() -> list[nn.Module]:
-            return [layer for _ in range(depth) for layer in (nn.Conv2d(width, width, 3, padding=1), nn.ReLU(True))]
-
-        self.branches = nn.ModuleList(nn.Sequential(pool, *hidden()) for pool in pools)
-        self.outputs = nn.ModuleList(conv(width, 3 + classes, 1) for _ in pools)
-        for layer, others in self.class_layers():
-            layer.get_parameter("bias").data[others:] = prior_bias()
-
-    def class_layers(self) -> list[tuple[nn.Conv2d, int]]:
-        return [(layer, 3) for layer in self.outputs]  # type: ignore[misc]
-
-    def forward(self, maps: Sequence[Tensor]) -> Raw:
-        keypoints = []
-        for branch, output in zip(self.branches, self.outputs):
-            # One split, as each slice's gradient would be as large as all the classes.
-            offsets, embeddings, logits = joined([output(branch(maps[0]))], 3 + self.classes).split(
-                [2, 1, self.classes], 2
-            )
-            keypoints.append(Keypoints(logits, offsets, embeddings[..., 0]))
-        return Raw(keypoints, Grid(maps, self.strides))
-
-    def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
-        batch, _, height, width = raw.grid.maps[0].shape
-        own = truth.boxes / STRIDE
-        radii, count = _radii(boxes.sizes(own).ceil()), normaliser(torch.ones_like(truth.labels))
-        weight = torch.ones_like(raw.keypoints[0].embeddings)
-        crowded = inside(raw.grid.points(0.5), truth.crowds).float()
-        weight.index_add_(0, truth.crowd_images, crowded, alpha=-1).clamp_(min=0)
-        heat, offset, embeddings = [], [], []
-        wanted = own[:, :2], own[:, 2:], boxes.centres(own)
-        for predicted, points, divisor in zip(raw.keypoints, wanted, SIGMA_DIVISORS):
-            cells = torch.minimum(points.long().clamp(min=0), truth.images.new_tensor([width - 1, height - 1]))
-            places = (truth.images * height + cells[:, 1]) * width + cells[:, 0]
-            heatmap = _heatmap((batch, height, width, self.classes), truth, cells, radii, divisor)
-            counted = weight.flatten().index_fill(0, places, 1).view_as(weight)
-            total = gaussian_focal_loss(predicted.logits, heatmap, reduction="sum", weight=counted)
-            heat.append(total / normaliser(torch.ones_like((places * self.classes + truth.labels).unique())))
-            offset.append(functional.smooth_l1_loss(at(predicted.offsets, places), points - cells, reduction="sum"))
-            embeddings.append(at(predicted.embeddings, places))
-        pull, push = _grouping(embeddings[0], embeddings[1], truth)
-        return {
-            "heatmap": torch.stack(heat).sum(),
-            "offset": torch.stack(offset).sum() / count,
-            "pull": 0.1 * pull,
-            "push": 0.1 * push,
-        }
-
-    def decode(self, raw: Raw, min_score: float, per_level: int) -> Candidates:
-        batch, _, height, width = raw.grid.maps[0].shape
-        found = []
-        for image in range(batch):
-            first, last, centre = (_peaks(keypoints, image, height, width) for keypoints in raw.keypoints)
-            paired = (first.labels[:, None] == last.labels) & (first.points[:, None] < last.points).all(-1)
-            paired &= (first.embeddings[:, None] - last.embeddings).abs() <= MAX_EMBEDDING_GAP
-            a, b = paired.nonzero().T
-            corner_scores, best = (first.scores[a] + last.scores[b]).topk(min(per_level, len(a)))
-            corners, labels = torch.cat([first.points[a[best]], last.points[b[best]]], 1), first.labels[a[best]]
-            half = boxes.sizes(corners) / torch.where(boxes.area(corners) > LARGE_AREA, 10, 6)[:, None]
-            middle = boxes.around(boxes.centres(corners), half.repeat(1, 2))
-            confirms = inside(centre.points, middle) & (labels[:, None] == centre.labels)
-            scores = (corner_scores + (confirms * centre.scores).amax(1)) / 3
-            keep = confirms.any(1) & (scores > min_score)
-            found.append((torch.full_like(labels, image)[keep], corners[keep], scores[keep], labels[keep]))
-        return Candidates(*map(torch.cat, zip(*found)))
-
-
-class _Peaks(NamedTuple):
+class Peaks(NamedTuple):
     points: Tensor
     scores: Tensor
     labels: Tensor
     embeddings: Tensor
 
 
-def _peaks(keypoints: Keypoints, image: int, height: int, width: int) -> _Peaks:
+class CenterNetHead(DenseHead):
+    strides = (STRIDE,)
+
+    def __init__(self, num_classes: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        pools = CascadeCornerPool(width, top_left=True), CascadeCornerPool(width, top_left=False), CentrePool(width)
+        self.branches = nn.ModuleList()
+        for pool in pools:
+            branch = nn.Sequential(pool)
+            for _ in range(depth):
+                branch.extend([nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True)])
+            self.branches.append(branch)
+        self.outputs = nn.ModuleList(conv(width, OTHER_ROWS + num_classes, 1) for _ in pools)
+        for layer in self.outputs:
+            layer.get_parameter("bias").data[OTHER_ROWS:] = prior_bias()
+
+    def class_layers(self) -> list[ClassLayer]:
+        return [ClassLayer(layer, OTHER_ROWS) for layer in self.outputs if isinstance(layer, nn.Conv2d)]
+
+    def forward(self, maps: Sequence[Tensor]) -> HeadOutputs:
+        keypoints = []
+        for branch, output in zip(self.branches, self.outputs):
+            rows = flatten_levels([output(branch(maps[0]))], OTHER_ROWS + self.num_classes)
+            # One split, as each slice's gradient would be as large as all the classes.
+            offsets, embeddings, logits = rows.split([2, 1, self.num_classes], 2)
+            keypoints.append(Keypoints(logits, offsets, embeddings[..., 0]))
+        return HeadOutputs(keypoints, Grid(maps, self.strides))
+
+    def loss(self, outputs: HeadOutputs, truth: Truth) -> dict[str, Tensor]:
+        truth.check_labels(self.num_classes)
+        batch_size, _, height, width = outputs.grid.maps[0].shape
+        true_boxes = truth.boxes / STRIDE
+        radii = _radii(boxes.sizes(true_boxes).ceil())
+        num_objects = normaliser(torch.ones_like(truth.labels))
+        last_cell = truth.images.new_tensor([width - 1, height - 1])
+
+        in_crowds = inside(outputs.grid.points(0.5), truth.crowds).float()
+        outside_crowds = torch.ones_like(outputs.keypoints[0].embeddings)
+        outside_crowds.index_add_(0, truth.crowd_images, in_crowds, alpha=-1).clamp_(min=0)
+
+        heatmap_losses = []
+        offset_losses = []
+        embeddings = []
+        true_points = true_boxes[:, :2], true_boxes[:, 2:], boxes.centres(true_boxes)
+        for predicted, points, divisor in zip(outputs.keypoints, true_points, SIGMA_DIVISORS):
+            cells = torch.minimum(points.long().clamp(min=0), last_cell)
+            flat_indices = (truth.images * height + cells[:, 1]) * width + cells[:, 0]
+            heatmap = _heatmap((batch_size, height, width, self.num_classes), truth, cells, radii, divisor)
+            weight = outside_crowds.flatten().index_fill(0, flat_indices, 1).view_as(outside_crowds)
+            total = gaussian_focal_loss(predicted.logits, heatmap, reduction="sum", weight=weight)
+            distinct_peaks = (flat_indices * self.num_classes + truth.labels).unique()
+            heatmap_losses.append(total / normaliser(torch.ones_like(distinct_peaks)))
+
+            offsets = gather_rows(predicted.offsets, flat_indices)
+            offset_losses.append(functional.smooth_l1_loss(offsets, points - cells, reduction="sum"))
+            embeddings.append(gather_rows(predicted.embeddings, flat_indices))
+
+        pull, push = _grouping_losses(embeddings[0], embeddings[1], truth)
+        return {
+            "heatmap": torch.stack(heatmap_losses).sum(),
+            "offset": torch.stack(offset_losses).sum() / num_objects,
+            "pull": GROUPING_WEIGHT * pull,
+            "push": GROUPING_WEIGHT * push,
+        }
+
+    def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
+        batch_size, _, height, width = raw.grid.maps[0].shape
+        per_image = []
+        for image in range(batch_size):
+            first, last, centres = (_peaks(keypoints, image, height, width, per_level) for keypoints in raw.keypoints)
+            per_image.append(_triplets(first, last, centres, per_level))
+        found, scores, labels = (pad_sequence(list(column), batch_first=True) for column in zip(*per_image))
+        return Predictions(found, scores, labels)
+
+
+def _peaks(keypoints: Keypoints, image: int, height: int, width: int, top_k: int) -> Peaks:
     # Each class's highest value is a peak, so only the best classes can have one of the best peaks.
-    classes = keypoints.logits[image].amax(0).topk(min(PEAKS, keypoints.logits.shape[2])).indices.sort().values
+    class_maxima = keypoints.logits[image].amax(0)
+    classes = class_maxima.topk(_peak_count(class_maxima, top_k)).indices.sort().values
     maps = keypoints.logits[image].index_select(1, classes).view(1, height, width, -1)
     highest = functional.max_pool2d(maps.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1)  # channels-last is faster
     maxima = maps.masked_fill(maps < highest, -torch.inf).flatten()
-    logits, best = maxima.topk(min(PEAKS, len(maxima)))
+
+    logits, best = maxima.topk(_peak_count(maxima, top_k))
     cells = best // len(classes)
-    points = (torch.stack([cells % width, cells // width], 1) + keypoints.offsets[image, cells]) * STRIDE
-    return _Peaks(points, logits.sigmoid(), classes[best % len(classes)], keypoints.embeddings[image, cells])
+    corners = torch.stack([cells % width, cells // width], 1)
+    points = (corners + keypoints.offsets[image, cells]) * STRIDE
+    return Peaks(points, logits.sigmoid(), classes[best % len(classes)], keypoints.embeddings[image, cells])
+
+
+def _peak_count(logits: Tensor, top_k: int) -> int:
+    confident = int((logits > prior_bias(CONFIDENT_PEAK)).count_nonzero())
+    return min(max(PEAKS, min(confident, top_k)), len(logits))
+
+
+def _triplets(first: Peaks, last: Peaks, centres: Peaks, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The boxes, scores and labels of the pairs of corners that have a centre in their middle."""
+    paired = first.labels[:, None] == last.labels
+    paired &= (first.points[:, None] < last.points).all(-1)
+    paired &= (first.embeddings[:, None] - last.embeddings).abs() <= MAX_EMBEDDING_GAP
+    firsts, lasts = paired.nonzero().T
+    corner_scores, best = (first.scores[firsts] + last.scores[lasts]).topk(min(top_k, len(firsts)))
+    found = torch.cat([first.points[firsts[best]], last.points[lasts[best]]], 1)
+    labels = first.labels[firsts[best]]
+
+    # The middle is a fifth of a large box's side, and a third of a small one's.
+    half_middle = boxes.sizes(found) / torch.where(boxes.area(found) > LARGE_AREA, 10, 6)[:, None]
+    middle = boxes.distance2bbox(boxes.centres(found), half_middle.repeat(1, 2))
+    confirms = inside(centres.points, middle) & (labels[:, None] == centres.labels)
+    scores = (corner_scores + (confirms * centres.scores).amax(1)) / 3
+    confirmed = confirms.any(1)
+    return found[confirmed], scores[confirmed], labels[confirmed]
 
 
 def _radii(sizes: Tensor, overlap: float = 0.7) -> Tensor:
     """CornerNet's radius, as its code has it: each root is divided by 2, not 2a."""
-    span, area = sizes.sum(1), sizes.prod(1)
-    cases = [
+    span = sizes.sum(1)
+    area = sizes.prod(1)
+    quadratics = [
         (1, span, area * (1 - overlap) / (1 + overlap)),
         (4, 2 * span, (1 - overlap) * area),
         (4 * overlap, -2 * overlap * span, (overlap - 1) * area),
     ]
-    return torch.stack([(b + (b * b - 4 * a * c).sqrt()) / 2 for a, b, c in cases]).amin(0).long().clamp(min=0)
+    roots = [(b + (b * b - 4 * a * c).sqrt()) / 2 for a, b, c in quadratics]
+    return torch.stack(roots).amin(0).long().clamp(min=0)
 
 
 def _heatmap(shape: tuple[int, int, int, int], truth: Truth, cells: Tensor, radii: Tensor, divisor: int) -> Tensor:
     """A Gaussian cut at its radius around each cell, merged by maximum."""
-    batch, height, width, classes = shape
+    batch_size, height, width, num_classes = shape
     sides = 2 * radii + 1
-    owner = torch.repeat_interleave(sides * sides)
-    slot = torch.arange(len(owner), device=owner.device) - ((sides * sides).cumsum(0) - sides * sides)[owner]
-    dx, dy = slot % sides[owner] - radii[owner], slot // sides[owner] - radii[owner]
-    values = torch.exp(-(dx * dx + dy * dy) / (2 * (sides[owner] / divisor) ** 2))
-    x, y = cells[owner, 0] + dx, cells[owner, 1] + dy
+    patch_sizes = sides * sides
+    patch_starts = patch_sizes.cumsum(0) - patch_sizes
+    objects = torch.repeat_interleave(patch_sizes)  # one entry for each cell of each object's patch
+    within_patch = torch.arange(len(objects), device=objects.device) - patch_starts[objects]
+    dx = within_patch % sides[objects] - radii[objects]
+    dy = within_patch // sides[objects] - radii[objects]
+    sigmas = sides[objects] / divisor
+    values = torch.exp(-(dx * dx + dy * dy) / (2 * sigmas**2))
+
+    x = cells[objects, 0] + dx
+    y = cells[objects, 1] + dy
     on_map = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    index = ((truth.images[owner] * height + y) * width + x) * classes + truth.labels[owner]
-    heatmap = values.new_zeros(batch * height * width * classes)
-    return heatmap.scatter_reduce_(0, index[on_map], values[on_map], "amax").view(batch, -1, classes)
+    indices = ((truth.images[objects] * height + y) * width + x) * num_classes + truth.labels[objects]
+    heatmap = values.new_zeros(batch_size * height * width * num_classes)
+    heatmap.scatter_reduce_(0, indices[on_map], values[on_map], "amax")
+    return heatmap.view(batch_size, -1, num_classes)
 
 
-def _grouping(first: Tensor, last: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
+def _grouping_losses(first: Tensor, last: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
     """Pull each object's two embeddings together and push different objects apart, summed over images."""
     pull = push = first.sum() * 0
-    counts = truth.images.bincount().tolist()
-    for a, b in zip(first.split(counts), last.split(counts)) if counts else ():
-        n, mean = len(a), (a + b) / 2
-        pull = pull + ((a - mean).square() + (b - mean).square()).sum() / max(n, 1)
-        push = push + ((1 - (mean[:, None] - mean).abs()).relu().sum() - n) / max(n * (n - 1), 1)
+    counts = truth.images.bincount(minlength=truth.batch_size).tolist()
+    for count, firsts, lasts in zip(counts, first.split(counts), last.split(counts)):
+        means = (firsts + lasts) / 2
+        pull = pull + ((firsts - means).square() + (lasts - means).square()).sum() / max(count, 1)
+        closeness = (1 - (means[:, None] - means).abs()).relu()
+        push = push + (closeness.sum() - count) / max(count * (count - 1), 1)
     return pull, push
+
+
+def build(
+    num_classes: int,
+    *,
+    pretrained: bool | Path = False,
+    backbone: str = "resnet50",
+    width: int | None = None,
+    depth: int | None = None,
+    neck_norm: bool | None = None,
+    loss: str = LOSS,
+) -> DenseDetector:
+    if loss != LOSS:
+        raise ValueError(f"centernet cannot use the loss {loss!r}; it takes {LOSS}")
+    body = Backbone(backbone, (4, 8, 16, 32), pretrained)
+    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
+    head = CenterNetHead(num_classes, shape.width, shape.depth)
+    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
+    network = DenseDetector(body, neck, head, shape._asdict())
+    network.nms = "soft"
+    return network

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-ROWS, COLUMNS = 2, 3
+ROWS = 2  # the axes of [B, C, H, W]
+COLUMNS = 3
 
 
 def conv_bn(inputs: int, outputs: int, kernel: int = 3, *, relu: bool = True) -> nn.Sequential:
-    layers = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False), nn.BatchNorm2d(outputs)
-    return nn.Sequential(*layers, *([nn.ReLU(inplace=True)] if relu else []))
+    block = nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+    if relu:
+        block.append(nn.ReLU(inplace=True))
+    return block
 
 
 def running_max(features: Tensor, axis: int, from_end: bool) -> Tensor:
@@ -16,10 +19,13 @@ def running_max(features: Tensor, axis: int, from_end: bool) -> Tensor:
     # One operation per line of cells is several times faster on the CPU than `cummax`.
     with torch.no_grad():
         lines = features.movedim(axis, 0).contiguous(memory_format=torch.contiguous_format)
-        order = range(len(lines))[:: -1 if from_end else 1]
+        order = list(range(len(lines)))
+        if from_end:
+            order.reverse()
         source = torch.empty_like(lines, dtype=torch.int64)
         indices = torch.arange(len(lines), device=lines.device)
-        best, where = lines[order[0]], torch.full_like(source[0], order[0])
+        best = lines[order[0]]
+        where = torch.full_like(source[0], order[0])
         for index in order:
             where = torch.where(lines[index] >= best, indices[index], where, out=source[index])
             best = torch.maximum(best, lines[index])
@@ -42,7 +48,8 @@ class CascadeCornerPool(nn.Module):
 
     def __init__(self, width: int, top_left: bool) -> None:
         super().__init__()
-        self.top_left, half = top_left, width // 2
+        self.top_left = top_left
+        half = width // 2
         self.branches = conv_bn(width, 4 * half)  # f1, g1, f2 and g2 side by side
         self.vertical = nn.Conv2d(half, half, 3, padding=1, bias=False)
         self.horizontal = nn.Conv2d(half, half, 3, padding=1, bias=False)

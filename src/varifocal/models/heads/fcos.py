@@ -2,90 +2,138 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from varifocal import assign, boxes
+from varifocal import boxes
 from varifocal.assign import Truth
-from varifocal.losses import giou_loss, iou_loss, prior_bias, sigmoid_cross_entropy
-from varifocal.losses.arguments import widened
-from varifocal.models.heads.dense import DenseHead, Grid, at, conv, joined, tower
-from varifocal.models.heads.objective import ClassLoss, Positives, centerness, weighted_mean
+from varifocal.losses import prior_bias
+from varifocal.losses.arguments import upcast
+from varifocal.models.backbone import Backbone
+from varifocal.models.contract import Diagnostics, Predictions
+from varifocal.models.dense_detector import DenseDetector, choose_shape
+from varifocal.models.fpn import FPN
+from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
+from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
+from varifocal.models.heads.centerness import centerness_loss, centerness_targets, with_centerness
+from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.heads.dense import DenseHead
+from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
+from varifocal.models.heads.layers import conv, tower
+from varifocal.models.heads.positives import Positives, weighted_mean
 
-RANGES = (-1, 64), (64, 128), (128, 256), (256, 512), (512, math.inf)  # of the farthest side, per level
+SHAPES = (64, 1), (128, 2), (256, 4)  # width and depth, for a small, a middling and a large backbone
+ANCHOR_SIDE = 8  # in strides; only assigners use these anchors
+FIRST_REACH = 25  # pixels to an untrained box's sides. The paper's 1 would spend a short training on growing them.
 
 
-class Raw(NamedTuple):
+class HeadOutputs(NamedTuple):
     logits: Tensor  # [B, N, C]
     distances: Tensor  # [B, N, 4], in pixels
-    centre_logits: Tensor | None  # [B, N]
+    centerness_logits: Tensor | None  # [B, N]
     points: Tensor  # [N, 2]
     grid: Grid
     level_sizes: list[int]
 
 
 class FCOSHead(DenseHead):
-    """The first paper's form, or `torchvision`'s: ReLU distances, centerness on the box tower, and GIoU."""
+    """The first paper's form."""
 
     def __init__(
-        self, classes: int, width: int, depth: int, class_loss: ClassLoss, cover: bool, *, torchvision: bool = False
+        self, num_classes: int, width: int, depth: int, class_loss: ClassLoss, box_loss: BoxLoss, assigner: Assigner
     ) -> None:
         super().__init__()
-        self.class_loss, self.cover, self.torchvision = class_loss, cover, torchvision
-        self.class_tower = tower(width, depth, bias=torchvision)
-        self.box_tower = tower(width, depth, bias=torchvision)
-        self.classify = conv(width, classes, bias=prior_bias())
-        # Boxes start some 50 px wide, not 2: a short training would be spent growing them.
-        self.regress = conv(width, 4, bias=1.0 if torchvision else math.log(25))
-        self.scales = None if torchvision else nn.Parameter(torch.ones(len(self.strides)))
+        self.num_classes = num_classes
+        self.class_loss = class_loss
+        self.box_loss = box_loss
+        self.assigner = assigner
+        self.add_layers(width, depth)
         self.centre = None if class_loss.predicts_iou else conv(width, 1)  # the score then does its job
 
-    def forward(self, maps: Sequence[Tensor]) -> Raw:
-        for_classes, for_boxes = [self.class_tower(m) for m in maps], [self.box_tower(m) for m in maps]
-        outputs = [widened(self.regress(level)) for level in for_boxes]
-        if self.scales is None:
-            distances = [output.relu() * stride for output, stride in zip(outputs, self.strides)]
-        else:
-            distances = [(output * self.scales[level]).exp() for level, output in enumerate(outputs)]
-        for_centres, grid = for_boxes if self.torchvision else for_classes, Grid(maps, self.strides)
-        return Raw(
-            joined([self.classify(level) for level in for_classes], self.classify.out_channels),
-            joined(distances, 4),
-            None if self.centre is None else joined([self.centre(level) for level in for_centres], 1)[..., 0],
-            grid.torchvision_points() if self.torchvision else grid.points(0.5),
-            grid,
-            grid.level_sizes(),
+    def add_layers(self, width: int, depth: int) -> None:
+        self.class_tower = tower(width, depth)
+        self.box_tower = tower(width, depth)
+        self.classify = conv(width, self.num_classes, bias=prior_bias())
+        self.regress = conv(width, 4, bias=math.log(FIRST_REACH))
+        self.scales = nn.Parameter(torch.ones(len(self.strides)))
+
+    def forward(self, maps: Sequence[Tensor]) -> HeadOutputs:
+        class_maps = [self.class_tower(level) for level in maps]
+        logits = flatten_levels([self.classify(level) for level in class_maps], self.num_classes)
+        distances = []
+        for level, features in enumerate(maps):
+            log_distances = upcast(self.regress(self.box_tower(features))) * self.scales[level]
+            distances.append(log_distances.exp())
+        grid = Grid(maps, self.strides)
+        centerness_logits = self.centerness_logits(class_maps)
+        return HeadOutputs(
+            logits, flatten_levels(distances, 4), centerness_logits, grid.points(0.5), grid, grid.level_sizes()
         )
 
-    def boxes(self, raw: Raw, places: Tensor) -> Tensor:
-        return boxes.around(raw.points[places % raw.points.shape[0]], at(raw.distances, places))
+    def centerness_logits(self, maps: Sequence[Tensor]) -> Tensor | None:
+        if self.centre is None:
+            return None
+        return flatten_levels([self.centre(level) for level in maps], 1)[..., 0]
 
-    def ranking(self, raw: Raw) -> Tensor:
-        if raw.centre_logits is None or not self.torchvision:
-            return raw.logits
-        return (raw.logits.sigmoid() * raw.centre_logits.sigmoid()[..., None]).sqrt().logit()
+    def boxes(self, outputs: HeadOutputs, flat_indices: Tensor) -> Tensor:
+        points = gather_shared(outputs.points, flat_indices)
+        return boxes.distance2bbox(points, gather_rows(outputs.distances, flat_indices))
 
-    def rescore(self, raw: Raw, places: Tensor, scores: Tensor) -> Tensor:
-        if raw.centre_logits is None or self.torchvision:
-            return scores
-        return scores * at(raw.centre_logits, places).sigmoid()
+    def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
+        found, flat_indices = self.candidates(raw, raw.logits, min_score, per_level)
+        return with_centerness(found, raw.centerness_logits, flat_indices)
 
-    def match(self, raw: Raw, truth: Truth) -> Tensor:
-        anchors = boxes.around(raw.points, raw.grid.per_location([[4 * s] * 4 for s in self.strides]))
-        return assign.fcos(anchors, raw.grid.per_location(RANGES), truth, cover=self.cover)
+    def match(self, outputs: HeadOutputs, truth: Truth) -> Positives:
+        def all_boxes() -> Tensor:
+            return boxes.distance2bbox(outputs.points, outputs.distances)
 
-    def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
-        positives = Positives.of(self.match(raw, truth), truth, raw.logits.shape[2])
-        predicted = self.boxes(raw, positives.places)
-        central = centerness(boxes.distances_to_sides(raw.points[positives.locations], positives.boxes))
-        box_losses = (giou_loss if self.torchvision else iou_loss)(predicted, positives.boxes)
+        squares = outputs.grid.squares(ANCHOR_SIDE, outputs.points)
+        locations = Locations(squares, outputs.level_sizes, outputs.logits, all_boxes)
+        return Positives.of(self.assigner(locations, truth), truth, self.num_classes)
+
+    def loss(self, outputs: HeadOutputs, truth: Truth) -> dict[str, Tensor]:
+        positives = self.match(outputs, truth)
+        predicted = self.boxes(outputs, positives.flat_indices)
+        centerness = centerness_targets(outputs.points[positives.locations], positives.boxes)
+        box_losses = self.box_loss(predicted, positives.boxes)
+        ious = boxes.iou(predicted, positives.boxes)
         terms = {
-            "class": self.class_loss(raw.logits, positives, boxes.iou(predicted, positives.boxes), box_losses),
-            "box": weighted_mean(box_losses, central),
+            "class": self.class_loss(outputs.logits, positives, ious, box_losses),
+            "box": weighted_mean(box_losses, centerness),
         }
-        if raw.centre_logits is not None:
-            guesses = at(raw.centre_logits, positives.places)
-            terms["centerness"] = sigmoid_cross_entropy(guesses, central, reduction="sum") / positives.total
+        if outputs.centerness_logits is not None:
+            terms["centerness"] = centerness_loss(outputs.centerness_logits, centerness, positives)
         return terms
+
+    def diagnose(self, outputs: HeadOutputs, truth: Truth) -> Diagnostics:
+        return self.class_diagnostics(outputs, outputs.logits, self.match(outputs, truth), self.class_loss)
+
+
+def build(
+    num_classes: int,
+    *,
+    pretrained: bool | Path = False,
+    backbone: str = "resnet50",
+    width: int | None = None,
+    depth: int | None = None,
+    neck_norm: bool | None = None,
+    loss: ClassLossChoice = "focal",
+    alpha: float | None = None,
+    gamma: float | None = None,
+    box_loss: str | BoxLoss = "iou",
+    assigner: str | Assigner = "fcos",
+    cover: bool = True,
+) -> DenseDetector:
+    class_loss = choose_class_loss(loss, alpha, gamma)
+    body = Backbone(backbone, pretrained=pretrained)
+    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
+    head = FCOSHead(
+        num_classes, shape.width, shape.depth, class_loss, choose_box_loss(box_loss), choose_assigner(assigner, cover)
+    )
+    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
+    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+    network.nms_iou = 0.5
+    return network

@@ -1,65 +1,207 @@
-"""RetinaNet (Lin et al., 2017): nine anchors to a cell, matched by IoU."""
+"""RetinaNet (Lin et al., 2017): nine anchors to a cell, matched by IoU.
+
+In IoU-aware RetinaNet (Wu et al., 2020), each anchor also predicts its box's IoU, which joins the score.
+"""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 
-from varifocal import assign, boxes
+from varifocal import boxes
 from varifocal.assign import Truth
 from varifocal.losses import prior_bias
+from varifocal.models.backbone import Backbone
+from varifocal.models.contract import Diagnostics, Predictions
+from varifocal.models.dense_detector import DenseDetector, choose_shape
+from varifocal.models.fpn import FPN
 from varifocal.models.heads import anchors
-from varifocal.models.heads.dense import DenseHead, Grid, at, conv, joined, tower
-from varifocal.models.heads.objective import ClassLoss, Positives
+from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
+from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
+from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.heads.dense import DenseHead
+from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
+from varifocal.models.heads.layers import conv, tower
+from varifocal.models.heads.positives import Positives
+
+SHAPES = (64, 1), (128, 2), (256, 4)  # width and depth, for a small, a middling and a large backbone
+MIN_CLASS_SCORE = 0.05  # for an IoU-aware candidate, whatever its IoU
 
 
-class Raw(NamedTuple):
+class HeadOutputs(NamedTuple):
     logits: Tensor  # [B, N, C]
-    codes: Tensor  # [B, N, 4]
+    deltas: Tensor  # [B, N, 4]
     anchors: Tensor  # [N, 4]
     level_sizes: list[int]
+    box_maps: list[Tensor]
 
 
 class RetinaHead(DenseHead):
+    """Without a `box_loss`, it takes the L1 loss of the deltas."""
+
     def __init__(
         self,
-        classes: int,
+        num_classes: int,
         width: int,
         depth: int,
         class_loss: ClassLoss,
-        cover: bool,
+        box_loss: BoxLoss | None,
+        assigner: Assigner,
         *,
-        torchvision: bool = False,
         norm: bool = False,
     ) -> None:
         super().__init__()
-        self.classes, self.class_loss, self.cover, self.torchvision = classes, class_loss, cover, torchvision
+        self.num_classes = num_classes
+        self.class_loss = class_loss
+        self.box_loss = box_loss
+        self.assigner = assigner
         self.class_tower = tower(width, depth, norm=norm)
         self.box_tower = tower(width, depth, norm=norm)
-        self.classify = conv(width, anchors.PER_CELL * classes, bias=prior_bias())
+        self.classify = conv(width, anchors.PER_CELL * num_classes, bias=prior_bias())
         self.regress = conv(width, anchors.PER_CELL * 4)
 
-    def forward(self, maps: Sequence[Tensor]) -> Raw:
+    def forward(self, maps: Sequence[Tensor]) -> HeadOutputs:
+        box_maps = [self.box_tower(level) for level in maps]
+        logits = flatten_levels([self.classify(self.class_tower(level)) for level in maps], self.num_classes)
+        deltas = flatten_levels([self.regress(level) for level in box_maps], 4)
         grid = Grid(maps, self.strides)
-        return Raw(
-            joined([self.classify(self.class_tower(level)) for level in maps], self.classes),
-            joined([self.regress(self.box_tower(level)) for level in maps], 4),
-            anchors.nine_per_cell(grid, torchvision=self.torchvision),
-            [anchors.PER_CELL * size for size in grid.level_sizes()],
-        )
+        level_sizes = [anchors.PER_CELL * size for size in grid.level_sizes()]
+        return HeadOutputs(logits, deltas, self.make_anchors(grid), level_sizes, box_maps)
 
-    def boxes(self, raw: Raw, places: Tensor) -> Tensor:
-        return anchors.decode(raw.anchors[places % raw.anchors.shape[0]], at(raw.codes, places))
+    def make_anchors(self, grid: Grid) -> Tensor:
+        return anchors.nine_per_cell(grid)
 
-    def match(self, raw: Raw, truth: Truth) -> Tensor:
-        return assign.max_iou(raw.anchors, truth, cover=self.cover)
+    def boxes(self, outputs: HeadOutputs, flat_indices: Tensor) -> Tensor:
+        return anchors.decode(gather_shared(outputs.anchors, flat_indices), gather_rows(outputs.deltas, flat_indices))
 
-    def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
-        positives = Positives.of(self.match(raw, truth), truth, self.classes)
-        wanted = anchors.encode(raw.anchors[positives.locations], positives.boxes)
-        box_losses = (at(raw.codes, positives.places) - wanted).abs().sum(1)
-        ious = boxes.iou(self.boxes(raw, positives.places), positives.boxes)
+    def match(self, outputs: HeadOutputs, truth: Truth) -> Positives:
+        def all_boxes() -> Tensor:
+            return anchors.decode(outputs.anchors, outputs.deltas)
+
+        locations = Locations(outputs.anchors, outputs.level_sizes, outputs.logits, all_boxes)
+        return Positives.of(self.assigner(locations, truth), truth, self.num_classes)
+
+    def loss(self, outputs: HeadOutputs, truth: Truth) -> dict[str, Tensor]:
+        positives = self.match(outputs, truth)
+        return self.loss_at(outputs, positives, self.boxes(outputs, positives.flat_indices))
+
+    def loss_at(self, outputs: HeadOutputs, positives: Positives, predicted: Tensor) -> dict[str, Tensor]:
+        if self.box_loss is None:
+            target_deltas = anchors.encode(outputs.anchors[positives.locations], positives.boxes)
+            box_losses = (gather_rows(outputs.deltas, positives.flat_indices) - target_deltas).abs().sum(1)
+        else:
+            box_losses = self.box_loss(predicted, positives.boxes)
+        ious = boxes.iou(predicted, positives.boxes)
         return {
-            "class": self.class_loss(raw.logits, positives, ious, box_losses),
+            "class": self.class_loss(outputs.logits, positives, ious, box_losses),
             "box": box_losses.sum() / positives.total,
         }
+
+    def diagnose(self, outputs: HeadOutputs, truth: Truth) -> Diagnostics:
+        return self.class_diagnostics(outputs, outputs.logits, self.match(outputs, truth), self.class_loss)
+
+
+class IoUAwareRetinaHead(RetinaHead):
+    def __init__(
+        self,
+        num_classes: int,
+        width: int,
+        depth: int,
+        class_loss: ClassLoss,
+        box_loss: BoxLoss | None,
+        assigner: Assigner,
+    ) -> None:
+        super().__init__(num_classes, width, depth, class_loss, box_loss, assigner)
+        self.predict_iou = conv(width, anchors.PER_CELL)
+
+    def iou_logits(self, outputs: HeadOutputs, flat_indices: Tensor) -> Tensor:
+        logits = flatten_levels([self.predict_iou(level) for level in outputs.box_maps], 1)[..., 0]
+        return gather_rows(logits, flat_indices)
+
+    def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
+        min_class_score = max(MIN_CLASS_SCORE, min_score**2)
+        found, flat_indices = self.candidates(raw, raw.logits, min_class_score, per_level)
+        ious = self.iou_logits(raw, flat_indices).sigmoid().view_as(found.scores)
+        return found._replace(scores=(found.scores * ious).sqrt(), ious=ious)
+
+    def loss_at(self, outputs: HeadOutputs, positives: Positives, predicted: Tensor) -> dict[str, Tensor]:
+        terms = super().loss_at(outputs, positives, predicted)
+        logits = self.iou_logits(outputs, positives.flat_indices)
+        ious = boxes.iou(predicted, positives.boxes)  # not detached: the authors let the gradient reach the box
+        terms["iou"] = functional.binary_cross_entropy_with_logits(logits, ious, reduction="sum") / positives.total
+        return terms
+
+
+def build(
+    num_classes: int,
+    *,
+    pretrained: bool | Path = False,
+    backbone: str = "resnet50",
+    width: int | None = None,
+    depth: int | None = None,
+    neck_norm: bool | None = None,
+    loss: ClassLossChoice = "focal",
+    alpha: float | None = None,
+    gamma: float | None = None,
+    box_loss: str | BoxLoss | None = None,
+    assigner: str | Assigner = "max-iou",
+    cover: bool = True,
+    norm: bool = False,
+) -> DenseDetector:
+    class_loss = choose_class_loss(loss, alpha, gamma)
+    body = Backbone(backbone, pretrained=pretrained)
+    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
+    head = RetinaHead(
+        num_classes,
+        shape.width,
+        shape.depth,
+        class_loss,
+        choose_box_loss(box_loss) if box_loss else None,
+        choose_assigner(assigner, cover),
+        norm=norm,
+    )
+    neck = FPN(
+        body.channels, shape.width, len(head.strides), norm=shape.neck_norm, p6_from_backbone=True, relu_before_p7=False
+    )
+    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+    network.nms_iou = 0.5
+    return network
+
+
+def build_iou_aware(
+    num_classes: int,
+    *,
+    pretrained: bool | Path = False,
+    backbone: str = "resnet50",
+    width: int | None = None,
+    depth: int | None = None,
+    neck_norm: bool | None = None,
+    loss: ClassLossChoice = "focal",
+    alpha: float | None = None,
+    gamma: float | None = None,
+    box_loss: str | BoxLoss | None = None,
+    assigner: str | Assigner = "max-iou",
+    cover: bool = True,
+) -> DenseDetector:
+    class_loss = choose_class_loss(loss, alpha, gamma)
+    if class_loss.predicts_iou:
+        raise ValueError(f"iou-aware-retinanet cannot use the loss {class_loss.name!r}, as a branch predicts its IoU")
+    body = Backbone(backbone, pretrained=pretrained)
+    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
+    head = IoUAwareRetinaHead(
+        num_classes,
+        shape.width,
+        shape.depth,
+        class_loss,
+        choose_box_loss(box_loss) if box_loss else None,
+        choose_assigner(assigner, cover),
+    )
+    neck = FPN(
+        body.channels, shape.width, len(head.strides), norm=shape.neck_norm, p6_from_backbone=True, relu_before_p7=False
+    )
+    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+    network.nms_iou = 0.5
+    network.other_nms = ("iou-guided",)
+    return network

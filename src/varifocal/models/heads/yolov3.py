@@ -1,30 +1,43 @@
 """YOLOv3 (Redmon and Farhadi, 2018): one anchor for each object, and objectness apart from the classes."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
+from torch.nn import functional
 
 from varifocal import boxes
 from varifocal.assign import BACKGROUND, IGNORED, Truth
-from varifocal.assign.claims import chunks, ignore_crowds, settle
-from varifocal.losses import IGNORE, prior_bias, sigmoid_cross_entropy, sigmoid_focal_loss
-from varifocal.models.heads.dense import Candidates, DenseHead, Grid, at, conv, joined
-from varifocal.models.heads.objective import ClassLoss, Positives
+from varifocal.assign.matching import Matches, chunks, ignore_crowds, resolve_matches
+from varifocal.losses import prior_bias, sigmoid_cross_entropy, sigmoid_focal_loss
+from varifocal.models.backbone import Backbone
+from varifocal.models.contract import ClassLayer, Diagnostics, Predictions
+from varifocal.models.dense_detector import DenseDetector, choose_shape
+from varifocal.models.fpn import FPN
+from varifocal.models.heads.class_losses import Focal, choose_class_loss
+from varifocal.models.heads.dense import DenseHead
+from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
+from varifocal.models.heads.layers import conv
+from varifocal.models.heads.positives import Positives
+from varifocal.models.heads.selection import wants_fixed_shapes
 
-SHAPES = (  # width and height, per level
+SHAPES = (64, 1), (128, 2), (256, 3)  # width and depth, for a small, a middling and a large backbone
+ANCHOR_SIZES = (  # width and height, per level
     ((10, 13), (16, 30), (33, 23)),
     ((30, 61), (62, 45), (59, 119)),
     ((116, 90), (156, 198), (373, 326)),
 )
+PER_CELL = 3
+OTHER_ROWS = 5  # four deltas and the objectness
 IGNORE_IOU = 0.7
+LOSSES = "ce", "alpha-ce", "focal"
 
 
-class Raw(NamedTuple):
+class HeadOutputs(NamedTuple):
     logits: Tensor  # [B, N, C]
-    codes: Tensor  # [B, N, 4]
+    deltas: Tensor  # [B, N, 4]
     objectness: Tensor  # [B, N, 1]
     priors: Tensor  # [N, 5]: the cell's corner, the anchor's size, and the stride
     grid: Grid
@@ -34,88 +47,145 @@ class Raw(NamedTuple):
 class YOLOv3Head(DenseHead):
     strides = 8, 16, 32
 
-    def __init__(self, classes: int, width: int, depth: int, class_loss: ClassLoss, cover: bool) -> None:
+    def __init__(self, num_classes: int, width: int, depth: int, class_loss: Focal) -> None:
         super().__init__()
-        self.classes, self.class_loss = classes, class_loss
+        self.num_classes = num_classes
+        self.class_loss = class_loss
+        self.towers = nn.ModuleList(_tower(width, depth) for _ in self.strides)
+        self.outputs = nn.ModuleList(conv(width, PER_CELL * (OTHER_ROWS + num_classes), 1) for _ in self.strides)
+        for layer in self.outputs:
+            layer.get_parameter("bias").data.view(PER_CELL, -1)[:, 4] = prior_bias()
 
-        def block() -> nn.Module:
-            layer = nn.Conv2d(width, width, 3, padding=1, bias=False)
-            return nn.Sequential(layer, nn.BatchNorm2d(width), nn.LeakyReLU(0.1, inplace=True))
+    def class_layers(self) -> list[ClassLayer]:
+        return [ClassLayer(layer, OTHER_ROWS) for layer in self.outputs if isinstance(layer, nn.Conv2d)]
 
-        self.towers = nn.ModuleList(nn.Sequential(*(block() for _ in range(depth))) for _ in self.strides)
-        self.outputs = nn.ModuleList(conv(width, 3 * (5 + classes), 1) for _ in self.strides)
-        for layer, _ in self.class_layers():
-            layer.get_parameter("bias").data.view(3, -1)[:, 4] = prior_bias()
-
-    def class_layers(self) -> list[tuple[nn.Conv2d, int]]:
-        return [(layer, 5) for layer in self.outputs]  # type: ignore[misc]
-
-    def forward(self, maps: Sequence[Tensor]) -> Raw:
+    def forward(self, maps: Sequence[Tensor]) -> HeadOutputs:
         levels = [output(tower(level)) for output, tower, level in zip(self.outputs, self.towers, maps)]
-        codes, objectness, logits = joined(levels, 5 + self.classes).split([4, 1, self.classes], -1)
+        rows = flatten_levels(levels, OTHER_ROWS + self.num_classes)
+        deltas, objectness, logits = rows.split([4, 1, self.num_classes], -1)
+
         grid = Grid(maps, self.strides)
-        shapes = grid.per_location([[(*shape, s) for shape in level] for level, s in zip(SHAPES, self.strides)])
-        priors = torch.cat([grid.points()[:, None].expand(-1, 3, -1), shapes], -1).flatten(0, 1)
-        return Raw(logits, codes, objectness, priors, grid, [3 * size for size in grid.level_sizes()])
+        corners = grid.points()[:, None].expand(-1, PER_CELL, -1)
+        per_level = [[(*size, stride) for size in sizes] for sizes, stride in zip(ANCHOR_SIZES, self.strides)]
+        priors = torch.cat([corners, grid.per_location(per_level)], -1).flatten(0, 1)
+        level_sizes = [PER_CELL * size for size in grid.level_sizes()]
+        return HeadOutputs(logits, deltas, objectness, priors, grid, level_sizes)
 
-    def boxes(self, raw: Raw, places: Tensor) -> Tensor:
-        return _decode(raw.priors[places % raw.priors.shape[0]], at(raw.codes, places))
+    def boxes(self, outputs: HeadOutputs, flat_indices: Tensor) -> Tensor:
+        return _decode(gather_shared(outputs.priors, flat_indices), gather_rows(outputs.deltas, flat_indices))
 
-    def ranking(self, raw: Raw) -> Tensor:
-        return (raw.objectness.sigmoid() * raw.logits.sigmoid()).logit()
-
-    def decode(self, raw: Raw, min_score: float, per_level: int) -> Candidates:
-        likely = (raw.objectness[..., 0].sigmoid() >= min_score).any(0)  # no score exceeds its objectness
-        logits, codes, objectness = (values[:, likely] for values in raw[:3])
-        sizes = [int(level.sum()) for level in likely.split(raw.level_sizes)]
-        return super().decode(Raw(logits, codes, objectness, raw.priors[likely], raw.grid, sizes), min_score, per_level)
+    def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
+        if not wants_fixed_shapes(raw.logits):
+            raw = _likely_locations(raw, min_score)
+        scores = raw.objectness.sigmoid() * raw.logits.sigmoid()
+        return self.candidates(raw, scores.logit(), min_score, per_level)[0]
 
     @torch.no_grad()
-    def match(self, raw: Raw, truth: Truth) -> Tensor:
-        shapes = truth.boxes.new_tensor(SHAPES).view(9, 2)
-        sizes = truth.images.new_tensor(raw.level_sizes)
-        starts = sizes.cumsum(0) - sizes
-        extents = truth.images.new_tensor([[level.shape[3], level.shape[2]] for level in raw.grid.maps])
+    def assign(self, outputs: HeadOutputs, truth: Truth) -> Tensor:
+        """Each object takes the anchor of the most like shape, in the cell of its centre."""
+        anchor_sizes = truth.boxes.new_tensor(ANCHOR_SIZES).view(-1, 2)
+        strides = truth.boxes.new_tensor(self.strides)
+        level_sizes = truth.images.new_tensor(outputs.level_sizes)
+        level_starts = level_sizes.cumsum(0) - level_sizes
+        map_sizes = truth.images.new_tensor([[level.shape[3], level.shape[2]] for level in outputs.grid.maps])
 
-        def claim(chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
-            own = truth.boxes[chunk]
-            overlap = torch.minimum(boxes.sizes(own)[:, None], shapes).prod(-1)
-            iou, shape = (overlap / (boxes.area(own)[:, None] + shapes.prod(-1) - overlap)).max(1)
-            level = shape // 3
-            cell = (boxes.centres(own) / own.new_tensor(self.strides)[level, None]).long()
-            x, y = torch.minimum(cell.clamp(min=0), extents[level] - 1).T
-            location = starts[level] + (y * extents[level, 0] + x) * 3 + shape % 3
-            return torch.arange(len(own), device=own.device), location, iou
+        def candidate_matches(chunk: slice) -> Matches:
+            true_boxes = truth.boxes[chunk]
+            overlaps = torch.minimum(boxes.sizes(true_boxes)[:, None], anchor_sizes).prod(-1)
+            unions = boxes.area(true_boxes)[:, None] + anchor_sizes.prod(-1) - overlaps
+            ious, best_anchors = (overlaps / unions).max(1)
+            levels = best_anchors // PER_CELL
+            cells = (boxes.centres(true_boxes) / strides[levels, None]).long()
+            x, y = torch.minimum(cells.clamp(min=0), map_sizes[levels] - 1).T
+            cell_indices = y * map_sizes[levels, 0] + x
+            locations = level_starts[levels] + cell_indices * PER_CELL + best_anchors % PER_CELL
+            return Matches(torch.arange(len(true_boxes), device=true_boxes.device), locations, ious)
 
-        matched = settle(claim, truth, len(raw.priors))
-        for image, predicted in enumerate(_decode(raw.priors, raw.codes)):
-            own = truth.boxes[truth.images == image]
-            for chunk in chunks(len(own), len(predicted)):
-                close = (boxes.iou(own[chunk, None], predicted) > IGNORE_IOU).any(0)
+        matched = resolve_matches(candidate_matches, truth, len(outputs.priors))
+        for image, predicted in enumerate(_decode(outputs.priors, outputs.deltas)):
+            true_boxes = truth.boxes[truth.images == image]
+            for chunk in chunks(len(true_boxes), len(predicted)):
+                close = (boxes.iou(true_boxes[chunk, None], predicted) > IGNORE_IOU).any(0)
                 matched[image, close & (matched[image] == BACKGROUND)] = IGNORED
-        return ignore_crowds(matched, raw.priors[:, :2] + raw.priors[:, 4:] / 2, truth)
+        cell_centres = outputs.priors[:, :2] + outputs.priors[:, 4:] / 2
+        return ignore_crowds(matched, cell_centres, truth)
 
-    def loss(self, raw: Raw, truth: Truth) -> dict[str, Tensor]:
-        positives = Positives.of(self.match(raw, truth), truth, self.classes)
-        corner, size, stride = raw.priors[positives.locations].split([2, 2, 1], 1)
-        codes, true = at(raw.codes, positives.places), positives.boxes
-        place = sigmoid_cross_entropy(codes[:, :2], ((boxes.centres(true) - corner) / stride).clamp(0, 1))
-        scale = (codes[:, 2:] - (boxes.sizes(true) / size).log()).square() / 2
-        image_area = raw.grid.level_sizes()[0] * self.strides[0] ** 2
-        small_first = 2 - (boxes.area(true) / image_area).clamp(max=1)
-        # As labels of one class: 0 is an object and 1 is background.
-        is_object = torch.where(positives.labels == IGNORE, IGNORE, (positives.labels == self.classes).long())
-        classes = one_hot(truth.labels[positives.objects], self.classes)
-        focus = self.class_loss.alpha, self.class_loss.gamma, "sum"
+    def match(self, outputs: HeadOutputs, truth: Truth) -> Positives:
+        """As for one class, "object"."""
+        truth.check_labels(self.num_classes)
+        return Positives.of(self.assign(outputs, truth), truth._replace(labels=torch.zeros_like(truth.labels)), 1)
+
+    def loss(self, outputs: HeadOutputs, truth: Truth) -> dict[str, Tensor]:
+        positives = self.match(outputs, truth)
+        corners, anchor_sizes, strides = outputs.priors[positives.locations].split([2, 2, 1], 1)
+        deltas = gather_rows(outputs.deltas, positives.flat_indices)
+        target_offsets = ((boxes.centres(positives.boxes) - corners) / strides).clamp(0, 1)
+        target_log_sizes = (boxes.sizes(positives.boxes) / anchor_sizes).log()
+        centre_losses = sigmoid_cross_entropy(deltas[:, :2], target_offsets)
+        size_losses = (deltas[:, 2:] - target_log_sizes).square() / 2
+        image_area = outputs.grid.level_sizes()[0] * self.strides[0] ** 2
+        box_weights = 2 - (boxes.area(positives.boxes) / image_area).clamp(max=1)  # small objects count more
+
+        logits = gather_rows(outputs.logits, positives.flat_indices)
+        one_hot = functional.one_hot(truth.labels[positives.objects], self.num_classes)
         terms = {
-            "objectness": sigmoid_focal_loss(raw.objectness, is_object, *focus),
-            "class": sigmoid_focal_loss(at(raw.logits, positives.places), classes, *focus),
-            "box": (small_first * (place + scale).sum(1)).sum(),
+            "objectness": self.class_loss.elementwise(outputs.objectness, positives, torch.empty(0), "sum"),
+            "class": sigmoid_focal_loss(logits, one_hot, self.class_loss.alpha, self.class_loss.gamma, "sum"),
+            "box": (box_weights * (centre_losses + size_losses).sum(1)).sum(),
         }
         return {name: total / positives.total for name, total in terms.items()}
 
+    def diagnose(self, outputs: HeadOutputs, truth: Truth) -> Diagnostics:
+        return self.class_diagnostics(outputs, outputs.objectness, self.match(outputs, truth), self.class_loss)
 
-def _decode(priors: Tensor, codes: Tensor) -> Tensor:
-    centre = priors[..., :2] + codes[..., :2].sigmoid() * priors[..., 4:]
-    half = priors[..., 2:4] * codes[..., 2:].exp() / 2
+
+def _tower(width: int, depth: int) -> nn.Sequential:
+    blocks = []
+    for _ in range(depth):
+        layer = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        blocks.append(nn.Sequential(layer, nn.BatchNorm2d(width), nn.LeakyReLU(0.1, inplace=True)))
+    return nn.Sequential(*blocks)
+
+
+def _decode(priors: Tensor, deltas: Tensor) -> Tensor:
+    centre = priors[..., :2] + deltas[..., :2].sigmoid() * priors[..., 4:]
+    half = priors[..., 2:4] * deltas[..., 2:].exp() / 2
     return torch.cat([centre - half, centre + half], -1)
+
+
+def _likely_locations(outputs: HeadOutputs, min_score: float) -> HeadOutputs:
+    """No score exceeds its objectness, so the other locations need no sigmoid of their classes."""
+    likely = (outputs.objectness[..., 0].sigmoid() >= min_score).any(0)
+    likely[0] = True  # padding points here
+    return outputs._replace(
+        logits=outputs.logits[:, likely],
+        deltas=outputs.deltas[:, likely],
+        objectness=outputs.objectness[:, likely],
+        priors=outputs.priors[likely],
+        level_sizes=[int(level.sum()) for level in likely.split(outputs.level_sizes)],
+    )
+
+
+def build(
+    num_classes: int,
+    *,
+    pretrained: bool | Path = False,
+    backbone: str = "darknet53",
+    width: int | None = None,
+    depth: int | None = None,
+    neck_norm: bool | None = None,
+    loss: str = "ce",
+    alpha: float | None = None,
+    gamma: float | None = None,
+) -> DenseDetector:
+    if loss not in LOSSES:
+        raise ValueError(f"yolov3 cannot use the loss {loss!r}; it takes {', '.join(LOSSES)}")
+    class_loss = choose_class_loss(loss, alpha, gamma)
+    assert isinstance(class_loss, Focal)
+    body = Backbone(backbone, pretrained=pretrained)
+    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
+    head = YOLOv3Head(num_classes, shape.width, shape.depth, class_loss)
+    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
+    network = DenseDetector(body, neck, head, shape._asdict())
+    network.nms_iou = 0.45
+    return network

@@ -1,0 +1,32 @@
+"""Older files, brought up to today's format as they are read. Each step changes the header's JSON in place."""
+
+from typing import Any
+
+# What each model of version 1 is called today, where that differs.
+RENAMED_SINCE_VERSION_1: dict[str, str] = {}
+
+
+def upgrade(contents: dict[str, Any]) -> None:
+    if contents["format_version"] == 1:
+        _from_version_1(contents)
+
+
+def _from_version_1(contents: dict[str, Any]) -> None:
+    """Version 2 has a checksum, and gathers an architecture's options in one dictionary."""
+    if contents["kind"] == "model":
+        contents["architecture"] = _architecture_from_version_1(contents["architecture"])
+    if contents["kind"] == "checkpoint":
+        plan = contents["plan"]
+        plan["architecture"] = _architecture_from_version_1(plan["architecture"])
+        plan["settings"]["model"] = plan["architecture"]["model"]
+
+
+def _architecture_from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    model = old["model"]
+    names = "backbone", "width", "depth", "loss", "alpha", "gamma", "cover"
+    options = {name: old[name] for name in names if old.get(name) is not None} | old.get("switches", {})
+    if model in ("yolov3", "centernet"):  # they never read it
+        options.pop("cover", None)
+    if options.pop("torchvision", False):
+        model = f"torchvision-{model}"
+    return {"model": RENAMED_SINCE_VERSION_1.get(model, model), "num_classes": old["num_classes"], "options": options}
