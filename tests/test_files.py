@@ -13,10 +13,10 @@ def visible(folder):
 
 
 def run(folder, contents, then=lambda: None, inputs=()):
-    with files.output_folder(folder, "predict", {name.split("/")[0] for name in contents}, inputs) as outputs:
+    with files.output_folder(folder, "predict", {name.split("/")[0] for name in contents}, inputs) as staging:
         for name, text in contents.items():
-            (outputs.staging / name).parent.mkdir(exist_ok=True)
-            (outputs.staging / name).write_text(text)
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_text(text)
         then()
 
 

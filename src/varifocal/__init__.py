@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from varifocal.data.conversion import convert
     from varifocal.data.loading import load_dataset
     from varifocal.detections import Detections
+    from varifocal.inference.description import info
     from varifocal.inference.detector import Detector
     from varifocal.inference.export import export
     from varifocal.inference.importing import import_checkpoint
     from varifocal.inference.loading import load
     from varifocal.inference.predict_files import predict
+    from varifocal.inference.video import Video
     from varifocal.models.registry import create, register_model
     from varifocal.records import DataError
     from varifocal.scoring import evaluate
@@ -24,6 +26,7 @@ _HOMES = {
     "DataError": "records",
     "Detections": "detections",
     "Detector": "inference.detector",
+    "Video": "inference.video",
     "check": "data.checks",
     "compare": "comparison.trials",
     "convert": "data.conversion",
@@ -31,6 +34,7 @@ _HOMES = {
     "evaluate": "scoring",
     "export": "inference.export",
     "import_checkpoint": "inference.importing",
+    "info": "inference.description",
     "load": "inference.loading",
     "load_dataset": "data.loading",
     "predict": "inference.predict_files",
@@ -38,8 +42,8 @@ _HOMES = {
     "train": "training.train",
 }
 __all__ = [
-    "DataError", "Detections", "Detector", "check", "compare", "convert", "create", "evaluate", "export",
-    "import_checkpoint", "load", "load_dataset", "predict", "register_model", "train",
+    "DataError", "Detections", "Detector", "Video", "check", "compare", "convert", "create", "evaluate", "export",
+    "import_checkpoint", "info", "load", "load_dataset", "predict", "register_model", "train",
 ]  # fmt: skip
 
 

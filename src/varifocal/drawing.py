@@ -1,20 +1,21 @@
 """Boxes and their captions on a picture."""
 
 import colorsys
+import re
+import warnings
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from functools import cache
 
 import cv2
 import numpy as np
 from numpy import ndarray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from varifocal import fonts
 from varifocal.data.images import Picture
 
 Colour = tuple[int, int, int]
+LONGEST_NAME = 60  # characters
 
 
 @cache
@@ -24,27 +25,25 @@ def colour_of(label: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    # Pillow's own font has no accents. Matplotlib ships one that does, and need not be imported for it.
-    package: Any = find_spec("matplotlib")
-    return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
-
-
-@lru_cache(4096)
-def _word(text: str, size: int) -> Image.Image:
-    """Pasting kept words is ten times as fast as setting each caption."""
-    font = _font(size)
-    mask = Image.new("L", (round(font.getlength(text + " ")), sum(font.getmetrics())))
-    ImageDraw.Draw(mask).text((0, 0), text, 255, font)
-    return mask
+def legible(name: str, label: int) -> str:
+    """A class's name for a caption, or its number if this system cannot draw the name."""
+    if fonts.can_write(" ".join(name.split())):
+        return name
+    warnings.warn(
+        f"class {name} is drawn as #{label}. To draw its name, install a font for its script, and FriBiDi "
+        "(on Debian: fonts-noto-core, fonts-noto-cjk and libfribidi0)",
+        stacklevel=1,
+    )
+    return f"#{label}"
 
 
 class Sketch:
     """A picture whose long side is brought within `sides`. Boxes are given in the original's pixels."""
 
-    def __init__(self, picture: Picture, sides: tuple[int, int]) -> None:
-        self.scale = float(np.clip(max(picture.size), *sides)) / max(picture.size)
+    def __init__(self, picture: Picture, sides: tuple[int, int] | None = None) -> None:
+        self.scale = 1.0
+        if sides:
+            self.scale = float(np.clip(max(picture.size), *sides)) / max(picture.size)
         width, height = (max(1, round(side * self.scale)) for side in picture.size)
         method = cv2.INTER_AREA if 2 * width < picture.pixels.shape[1] else cv2.INTER_LINEAR
         self.image = Image.fromarray(cv2.resize(picture.pixels, (width, height), interpolation=method))
@@ -54,20 +53,33 @@ class Sketch:
         self, boxes: ndarray, colours: Sequence[Colour], captions: Sequence[str] = (), *, thin: bool = False
     ) -> None:
         """Earlier boxes end up on top."""
-        scaled = np.sort((boxes * self.scale).reshape(-1, 2, 2), 1).reshape(-1, 4).round().astype(int).tolist()
-        typical = float(np.median([right - left for left, _, right, _ in scaled])) if scaled else 0
-        size = round(max(11, min(max(self.image.size) / 45, typical / 5)))
+        if not len(boxes):
+            return
+        corners = np.sort((boxes * self.scale).reshape(-1, 2, 2), axis=1)
+        scaled = corners.reshape(-1, 4).round().astype(int).tolist()
+        typical_width = float(np.median([right - left for left, _, right, _ in scaled]))
+        font_size = round(max(11, min(max(self.image.size) / 45, typical_width / 5)))
+        line_width = 1 if thin else max(2, font_size // 8)
         for box, colour in reversed(list(zip(scaled, colours))):
-            self.pen.rectangle(box, outline=colour, width=1 if thin else max(2, size // 8))
-        for (left, top, _, _), colour, caption in reversed(list(zip(scaled, colours, captions))):
-            if words := [_word(word, size) for word in caption[:60].split()]:
-                width, height = sum(word.width for word in words), words[0].height
-                x, y = max(0, min(left, self.image.width - width)), max(0, top - height)
-                self.pen.rectangle((x, y, x + width, y + height), fill=colour)
-                for word in words:
-                    self.image.paste(0, (x + 2, y), word)
-                    x += word.width
+            self.pen.rectangle(box, outline=colour, width=line_width)
+        for box, colour, caption in reversed(list(zip(scaled, colours, captions))):
+            if caption.strip():
+                self._caption(caption, box[0], box[1], colour, font_size)
 
     def dots(self, points: ndarray, colour: Colour) -> None:
         for x, y in (points * self.scale).tolist():
             self.pen.circle((x, y), 5, fill=colour, outline="black")
+
+    def _caption(self, text: str, left: int, bottom: int, colour: Colour, font_size: int) -> None:
+        # Names and scores are set apart, as pasting remembered ones is ten times as fast as setting each caption.
+        parts = re.split(r" (?=\d\.\d+$)", " ".join(text.split()))
+        masks = [fonts.rendered(part[:LONGEST_NAME], font_size) for part in parts]
+        gap = font_size // 3
+        width = sum(mask.width + gap for mask in masks)
+        height = masks[0].height
+        x = max(0, min(left, self.image.width - width))
+        y = max(0, bottom - height)
+        self.pen.rectangle((x, y, x + width, y + height), fill=colour)
+        for mask in masks:
+            self.image.paste(0, (x + 2, y), mask)
+            x += mask.width + gap

@@ -19,9 +19,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
+
+from varifocal.console import say
 
 PREFIX = ".varifocal-"  # of the records, the locks and the staging folders
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -99,15 +100,9 @@ def check_empty(folder: Path) -> None:
         raise FileExistsError(f"{folder} already holds something; choose a new or empty folder")
 
 
-@dataclass
-class Outputs:
-    staging: Path  # write here
-    partial: list[Path] = field(default_factory=list)  # where the work so far went, once the block has failed
-
-
 @contextmanager
-def output_folder(folder: Path, command: str, names: Iterable[str], inputs: Iterable[str] = ()) -> Iterator[Outputs]:
-    """Stage one run's outputs: the files and folders `names`, made from the files `inputs`.
+def output_folder(folder: Path, command: str, names: Iterable[str], inputs: Iterable[str] = ()) -> Iterator[Path]:
+    """A staging folder for one run's outputs: the files and folders `names`, made from the files `inputs`.
 
     If the block ends well, they take the place of all that `command` wrote in `folder` before. If it fails or is
     stopped, the earlier outputs stay, and the new ones get `.partial` in their names. If it wrote nothing, nothing
@@ -118,14 +113,13 @@ def output_folder(folder: Path, command: str, names: Iterable[str], inputs: Iter
         record = _read_record(folder, command)
         _check_tree(folder, [*record, *names, *map(partial_name, names)], record, command)
         _check_not_inputs(folder, record, inputs)
-        outputs = Outputs(staging)
         try:
-            yield outputs
+            yield staging
             # Somebody may have corrected a file while we ran.
             _check_tree(folder, [*record, *os.listdir(staging)], record, command)
         except BaseException:
             with suppress(OSError):  # the first error is the one to report
-                outputs.partial = _keep_partial(staging, folder, record, command)
+                _keep_partial(staging, folder, record, command)
             raise
         if _files_below(staging):
             _publish(staging, folder, record, list(record), command)
@@ -142,17 +136,17 @@ def outputs_of(command: str, folder: str | os.PathLike[str]) -> set[str]:
     return {name.partition("/")[0] for name in _read_record(Path(folder), command)}
 
 
-def _keep_partial(staging: Path, folder: Path, record: Checksums, command: str) -> list[Path]:
+def _keep_partial(staging: Path, folder: Path, record: Checksums, command: str) -> None:
     with _signals_deferred():
         names = sorted({name.partition("/")[0] for name in _files_below(staging)})
         if not names:
-            return []
+            return
         earlier = [name for name in record if ".partial" in name.partition("/")[0]]
         _check_tree(folder, [*earlier, *map(partial_name, names)], record, command)
         for name in names:
             (staging / name).rename(staging / partial_name(name))
         _publish(staging, folder, record, earlier, command)
-        return [folder / partial_name(name) for name in names]
+        say(f"{command} did not finish. The work so far is in {folder}: {', '.join(map(partial_name, names))}")
 
 
 def _publish(staging: Path, folder: Path, record: Checksums, replaced: list[str], command: str) -> None:

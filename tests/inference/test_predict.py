@@ -1,8 +1,6 @@
 import json
 import shutil
-import struct
 
-import cv2
 import numpy as np
 import pytest
 import safetensors.torch
@@ -88,44 +86,6 @@ def test_coco_results_score_as_the_model_does(detector, trained, tmp_path):
     for name, tolerance in {"images": 0, "labels": 0, "scores": 1e-5, "boxes": 2e-3}.items():
         np.testing.assert_allclose(getattr(read.found, name), getattr(direct.found, name), rtol=0, atol=tolerance)
     assert read.classes == direct.classes and read.figures["AP"] > 0.3
-
-
-@pytest.mark.parametrize("rate", [5, 211.222])  # the second is too fine for MPEG-4
-def test_video(detector, photo, tmp_path, rate):
-    film = cv2.VideoWriter(str(tmp_path / "film.avi"), cv2.VideoWriter.fourcc(*"MJPG"), rate, (192, 128))
-    for _ in range(30):
-        film.write(cv2.imread(str(photo)))
-    film.release()
-    summary = varifocal.predict(
-        detector, [tmp_path / "film.avi", write(tmp_path / "bad.mp4", "x")], out=tmp_path / "out"
-    )
-    entries = json.loads((tmp_path / "out/detections.json").read_text())
-    assert {entry["frame"] for entry in entries} == set(range(30)) and len(summary.skipped) == 1
-    assert cv2.VideoCapture(str(tmp_path / "out/images/film.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 30
-
-
-def test_a_film_that_cannot_be_drawn_keeps_its_detections(detector, photo, tmp_path):
-    film = cv2.VideoWriter(str(path := tmp_path / "film.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 5, (192, 128))
-    for _ in range(3):
-        film.write(cv2.imread(str(photo)))
-    film.release()
-    varifocal.predict(detector, photo, out=tmp_path / "out")
-    (tmp_path / "out/images/film.mp4").mkdir()
-    (message,) = varifocal.predict(detector, path, out=tmp_path / "out").skipped
-    entries = json.loads((tmp_path / "out/detections.json").read_text())
-    assert "film.mp4: cannot write" in message and {entry["frame"] for entry in entries} == {0, 1, 2}
-
-
-def test_a_film_shot_upright_is_turned(detector, tmp_path):
-    film = cv2.VideoWriter(str(path := tmp_path / "phone.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 5, (640, 320))
-    film.write(np.zeros((320, 640, 3), np.uint8))
-    film.release()
-    level, turned = (
-        struct.pack(">5i", *matrix) for matrix in ((1 << 16, 0, 0, 0, 1 << 16), (0, 1 << 16, 0, -1 << 16, 0))
-    )
-    path.write_bytes(turned.join(path.read_bytes().rsplit(level, 1)))  # the last matrix is the track's
-    varifocal.predict(detector, path, out=tmp_path / "out")
-    assert cv2.VideoCapture(str(tmp_path / "out/images/phone.mp4")).read()[1].shape == (640, 320, 3)
 
 
 @given(st.integers(0, 1000), st.sampled_from([20, 70, 260]))

@@ -13,7 +13,7 @@ from numpy import ndarray
 from varifocal.data.checks import has_pictures
 from varifocal.data.formats import FORMATS
 from varifocal.data.loading import load_dataset
-from varifocal.files import UniqueStems
+from varifocal.files import UniqueStems, check_empty
 from varifocal.records import DIFFICULT, DataError, Dataset, Split
 
 
@@ -58,8 +58,7 @@ def write_dataset(out: Path, images: Sequence[LabelledImage], classes: Sequence[
 def _check_target(format: str, out: Path) -> None:
     if format not in FORMATS:
         raise ValueError(f"there is no format named {format!r}; choose from {', '.join(FORMATS)}")
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise FileExistsError(f"{out} already holds something; choose a new or empty folder")
+    check_empty(out)
 
 
 def _save(dataset: Dataset, to: str, out: Path) -> dict[str, list[str]]:

@@ -27,6 +27,10 @@ SUFFIXES = frozenset({
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif",
     ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif",
 })  # fmt: skip
+VIDEO_SUFFIXES = frozenset({
+    ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".ts", ".mts", ".m2ts", ".flv", ".3gp",
+    ".ogv", ".mxf", ".mjpeg", ".mjpg", ".h264", ".h265",
+})  # fmt: skip
 LEVEL_SAMPLES = 200  # images that a data set's levels are fitted to
 
 _FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"  # none of which starts another program
@@ -51,8 +55,12 @@ class Picture(NamedTuple):
     pixels: ndarray  # [H, W, 3], uint8 RGB, upright; perhaps decoded at a fraction of `size`
     size: tuple[int, int]
 
+    def crop(self, window: Sequence[int]) -> Picture:
+        left, top, right, bottom = window
+        return Picture(self.pixels[top:bottom, left:right], (right - left, bottom - top))
 
-Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview  # an image file's path, or its contents
+
+Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]  # an image file, or its contents
 Source = Union[Encoded, Image.Image, ndarray, "Tensor", Picture]
 
 
@@ -67,8 +75,27 @@ def is_image(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in SUFFIXES
 
 
+def is_video(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
+
+
 def is_encoded(source: object) -> bool:
-    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview)
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read")
+
+
+def is_tensor(source: object) -> bool:
+    return hasattr(source, "is_floating_point")  # an exported model runs without importing torch
+
+
+def contents_of(source: Any) -> IO[bytes]:
+    """Bytes, or all of an open file, as a file of our own."""
+    if not hasattr(source, "read"):
+        return io.BytesIO(source)
+    if source.seekable():
+        source.seek(0)
+    copy = io.BytesIO(source.read())
+    copy.name = getattr(source, "name", None)
+    return copy
 
 
 def read_header(source: Encoded) -> Header:
@@ -80,11 +107,13 @@ def read_image(
     source: Encoded,
     levels: Levels | None = None,
     *,
-    long_side: float | None = None,
+    long_side: float | Callable[[Header], float] | None = None,
     on_header: Callable[[Header], None] | None = None,
 ) -> Picture:
     """Decode a file's first page. With `long_side`, a JPEG may come out smaller, but not smaller than that."""
     with _opened(source) as reader:
+        if callable(long_side):
+            long_side = long_side(reader.header)
         samples, size = reader.read(0, long_side)
     if on_header:
         on_header(reader.header)
@@ -107,7 +136,7 @@ def as_picture(source: Any, levels: Levels | None = None, *, bgr: bool = False) 
         return read_image(source, levels)
     if isinstance(source, Image.Image):
         return _from_pillow(source, levels)
-    if hasattr(source, "is_floating_point"):  # a tensor; an exported model runs without importing torch
+    if is_tensor(source):
         source = _tensor_values(source)
     if not isinstance(source, ndarray):
         raise TypeError(f"expected a path, bytes, a PIL image, an array or a tensor, not {type(source).__name__}")
@@ -151,10 +180,10 @@ def _from_pillow(image: Any, levels: Levels | None) -> Picture:
 @contextmanager
 def _opened(source: Any) -> Iterator[Reader]:
     is_path = isinstance(source, str | os.PathLike)
-    name = source if is_path else f"{len(source)} bytes"
+    name = source if is_path else getattr(source, "name", None) or "the bytes given"
     start = b""
     try:
-        with open(source, "rb") if is_path else io.BytesIO(source) as file:
+        with open(source, "rb") if is_path else contents_of(source) as file:
             start = file.read(12)
             file.seek(0)
             if start.startswith(_TIFF_SIGNATURES):

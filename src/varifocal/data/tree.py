@@ -7,15 +7,10 @@ from pathlib import Path
 
 from varifocal.data.lookup import ImageLookup
 from varifocal.data.names import key, listed, split_named
+from varifocal.files import outputs_of
 from varifocal.records import DataError, Problem
 
-OUTPUT_LIST = ".varifocal-outputs"  # names what `predict` wrote in its folder, which is never data
 LONE_FILE_DEPTH = 3  # how far below a lone annotation file to look for its images
-
-
-def own_outputs(folder: str | Path) -> list[str]:
-    path = Path(folder, OUTPUT_LIST)
-    return path.read_text().split() if path.is_file() else []
 
 
 def walk(folder: str, depth: int = 64, seen: set[str] | None = None) -> Iterator[tuple[str, list[str]]]:
@@ -28,7 +23,7 @@ def walk(folder: str, depth: int = 64, seen: set[str] | None = None) -> Iterator
         entries = sorted((e.name, e.is_dir()) for e in listing if not e.name.startswith((".", "__MACOSX", "~$")))
     if ("pyvenv.cfg", False) in entries and seen:
         return
-    ours = own_outputs(folder)
+    ours = outputs_of("predict", folder)
     yield folder, [name for name, is_folder in entries if not is_folder]
     for name, is_folder in entries:
         if is_folder and depth and name not in ours:

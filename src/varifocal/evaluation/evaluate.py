@@ -84,7 +84,9 @@ def with_limit(detector: Detector, limit: int) -> Detector:
 def detect(detector: Detector, split: Split) -> Iterator[tuple[int, Detections]]:
     """Every detection, with no threshold. An unreadable image is named and left out."""
     order = np.argsort(split.sizes[:, 0] / split.sizes[:, 1], kind="stable").tolist()  # like shapes share a batch
-    stream = with_limit(detector, detection_limit(split)).stream((split.paths[image] for image in order), threshold=0)
+    detector = with_limit(detector, detection_limit(split))
+    paths = [split.paths[image] for image in order]
+    stream = detector.stream(paths, threshold=0, max_detections=detector.card.suppression.max_detections)
     for image, found in zip(order, stream):
         if isinstance(found, DataError):
             say(f"skipped {found}")

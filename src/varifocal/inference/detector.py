@@ -1,33 +1,26 @@
 """A trained model, ready to predict."""
 
 import os
+import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, overload
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, overload
 
-import numpy as np
-from numpy import ndarray
-
-from varifocal.data.images import Picture
+from varifocal.data.images import Levels, Picture, Source, is_image, read_header, read_pages
 from varifocal.detections import Detections
-from varifocal.inference import tiling
 from varifocal.inference.card import Card
-from varifocal.inference.preprocessing import Prepared, Source, padded_shape, prepare, to_picture
-from varifocal.prefetch import CORES, prefetched
+from varifocal.inference.filters import Filters, Threshold, check_count
+from varifocal.inference.pipeline import Found, Pipeline, Runner
+from varifocal.inference.sources import is_one_image, snapshot
+from varifocal.inference.video import Video, is_address
 from varifocal.records import DataError
 
 if TYPE_CHECKING:
     from varifocal.models.contract import DetectionModel
 
-Found = tuple[ndarray, ndarray, ndarray]  # boxes in the resized image, scores and labels
-DECODERS = min(8, max(1, CORES // 2))
-MAX_BATCH = 16
-
-
-class Runner(Protocol):
-    batch_pixels: int
-
-    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]: ...
+__all__ = ["Detector", "Found", "Runner"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,89 +56,120 @@ class Detector:
         return f"Detector({len(self.classes)} classes, size {self.card.preprocessing.long_side})"
 
     @overload
-    def predict(self, source: Source, *, threshold: float | None = ..., tile: int | None = ...) -> Detections: ...
+    def predict(self, source: Source, **options: Any) -> Detections: ...
 
     @overload
-    def predict(
-        self, source: list[Source], *, threshold: float | None = ..., tile: int | None = ...
-    ) -> list[Detections]: ...
+    def predict(self, source: list[Source], **options: Any) -> list[Detections]: ...
 
-    def predict(
-        self, source: Source | list[Source], *, threshold: float | None = None, tile: int | None = None
+    def predict(  # type: ignore[misc]
+        self,
+        source: Any,
+        *,
+        threshold: Threshold = None,
+        classes: Iterable[str] | None = None,
+        agnostic: bool = False,
+        max_detections: int | None = None,
+        tile: int | None = None,
+        bgr: bool = False,
     ) -> Detections | list[Detections]:
-        """Detect objects in a path, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W], or a list of them.
+        """Detect objects in an image, or in each of a list.
 
-        `threshold` replaces the model's thresholds on the score. `tile` cuts the image into squares of that side.
+        An image is a path, a file's bytes, an open file, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W].
+
+        Args:
+            threshold: The lowest score to keep, or a mapping from class names to such. It replaces the model's own.
+            classes: The names of the classes to return.
+            agnostic: Give each object only its best class.
+            max_detections: The most to return for an image.
+            tile: Cut the image into overlapping squares of this side.
+            bgr: Arrays and tensors are in OpenCV's order of channels.
         """
-        several = isinstance(source, list | tuple) and not isinstance(source, Picture)
-        sources: list[Source] = list(source) if several else [source]  # type: ignore[arg-type,list-item]
+        filters = Filters.of(self.card, threshold, classes, agnostic, max_detections)
+        pipeline = Pipeline(self.runner, filters, tile=tile, bgr=bgr)
+        if isinstance(source, Picture) or not isinstance(source, list | tuple):
+            return _telling_cap(pipeline.one(source), max_detections)
         results = []
-        for found in self.stream(sources, threshold=threshold, tile=tile, overlap=len(sources) > 1):
+        for found in pipeline.many(source, overlap=len(source) > 1):
             if isinstance(found, DataError):
                 raise found
-            results.append(found)
-        return results if several else results[0]
+            results.append(_telling_cap(found, max_detections))
+        return results
 
     def stream(
         self,
-        sources: Iterable[Source],
+        sources: Iterable[Source] | Source | Video | int,
         *,
-        threshold: float | None = None,
+        stride: int = 1,
+        threshold: Threshold = None,
+        classes: Iterable[str] | None = None,
+        agnostic: bool = False,
+        max_detections: int | None = None,
         tile: int | None = None,
+        bgr: bool = False,
         overlap: bool = True,
     ) -> Iterator[Detections | DataError]:
-        """`predict` in flat memory. An unreadable file yields its error. `overlap` decodes ahead on threads."""
-        thresholds = self.card.thresholds(threshold)
-        if tile is None:
-            return self._whole(sources, thresholds, overlap)
-        return (self._tiled(source, tile, thresholds) for source in sources)
+        """`predict`, in flat memory, on a video file, a camera's number, a stream's address or an iterable of images.
 
-    def _whole(self, sources: Iterable[Source], thresholds: ndarray, overlap: bool) -> Iterator[Detections | DataError]:
-        def attempt(source: Source) -> Prepared | DataError:
-            try:
-                return prepare(source, self.card.preprocessing)
-            except DataError as error:
-                return error
+        Every `stride`-th image is taken. A live source drops the frames that came while the last was worked on.
+        An unreadable file in an iterable yields its error. `overlap` takes images ahead and decodes them on threads.
+        """
+        check_count("stride", stride)
+        filters = Filters.of(self.card, threshold, classes, agnostic, max_detections)
+        pipeline = Pipeline(self.runner, filters, tile=tile, bgr=bgr)
+        levels = self.card.preprocessing.levels
+        results: Iterator[Detections | DataError]
+        if video := _as_video(sources, stride):
+            results = _numbered(pipeline, video.pictures(), overlap=overlap and not video.is_live)
+        elif isinstance(sources, str | os.PathLike) and read_header(sources).pages > 1:
+            results = _numbered(pipeline, read_pages(sources, levels, stride), overlap=overlap)
+        else:
+            results = pipeline.many(_images(sources, stride, levels, ahead=overlap), overlap=overlap)
+        return (_telling_cap(found, max_detections) for found in results)
 
-        batch: list[Prepared] = []
-        for image in prefetched(attempt, sources, DECODERS if overlap else 0, ahead=8):
-            if batch and not (isinstance(image, Prepared) and self._fits(batch, image)):
-                yield from self._run(batch, thresholds)
-                batch = []
-            if isinstance(image, Prepared):
-                batch.append(image)
-            else:
-                yield image
-        if batch:
-            yield from self._run(batch, thresholds)
 
-    def _fits(self, batch: list[Prepared], image: Prepared) -> bool:
-        """Only equal shapes share a batch, as more padding would change an image's detections."""
-        height, width = shape = padded_shape(image.pixels)
-        room = min(self.runner.batch_pixels // (height * width), MAX_BATCH)
-        return shape == padded_shape(batch[0].pixels) and len(batch) < room
+def _as_video(source: Any, stride: int) -> Video | None:
+    if isinstance(source, Video):
+        if stride != 1:
+            raise ValueError("give the stride to `Video`, and not to `stream` as well")
+        return source
+    if isinstance(source, str | os.PathLike):
+        if is_address(source) or not is_image(os.fspath(source)):
+            return Video(source, stride=stride)
+    elif isinstance(source, int):
+        return Video(source, stride=stride)
+    return None
 
-    def _run(self, batch: list[Prepared], thresholds: ndarray) -> Iterator[Detections]:
-        for image, (boxes, scores, labels) in zip(batch, self.runner(batch, self.card, thresholds.min())):
-            keep, original = scores >= thresholds[labels], np.array(image.original * 2, np.float32)
-            boxes = np.minimum(boxes[keep] * (original / np.array(image.resized * 2, np.float32)), original)
-            yield self._detections(boxes, scores[keep], labels[keep], image.original)
 
-    def _tiled(self, source: Source, tile: int, thresholds: ndarray) -> Detections | DataError:
-        try:
-            pixels, size = to_picture(source, self.card.preprocessing, whole=True)
-        except DataError as error:
-            return error
-        tiles = tiling.windows(size, tile)
-        flat = tiles.reshape(-1, 4)
-        crops = (pixels[top:bottom, left:right] for left, top, right, bottom in flat)
-        found = [each for each in self._whole(crops, thresholds, overlap=True) if isinstance(each, Detections)]
-        owners = np.repeat(np.arange(len(flat)), [len(each) for each in found])
-        boxes, scores, labels = (np.concatenate(c) for c in zip(*((f.boxes, f.scores, f.labels) for f in found)))
-        boxes += flat[owners][:, [0, 1, 0, 1]].astype(np.float32)
-        return self._detections(*tiling.merge(tiles, owners, boxes, scores, labels), size)
+def _images(sources: Any, stride: int, levels: Levels | None, *, ahead: bool) -> Iterator[Source]:
+    if is_one_image(sources):
+        return iter([sources])
+    taken = islice(sources, 0, None, stride)
+    if ahead and not isinstance(sources, list | tuple):
+        return (snapshot(source, levels) for source in taken)
+    return taken
 
-    def _detections(self, boxes: ndarray, scores: ndarray, labels: ndarray, size: tuple[int, int]) -> Detections:
-        calibration = self.card.calibration
-        chances = calibration.probabilities(scores, labels) if calibration else np.full_like(scores, np.nan)
-        return Detections(boxes, scores, labels, [self.classes[label] for label in labels.tolist()], chances, size)
+
+def _numbered(
+    pipeline: Pipeline, frames: Iterator[tuple[int, Picture]], *, overlap: bool
+) -> Iterator[Detections | DataError]:
+    numbers: deque[int] = deque()
+
+    def pictures() -> Iterator[Picture]:
+        for number, picture in frames:
+            numbers.append(number)
+            yield picture
+
+    for found in pipeline.many(pictures(), overlap=overlap):
+        assert isinstance(found, Detections)  # a picture is decoded already
+        yield replace(found, frame=numbers.popleft())
+
+
+def _telling_cap[T](found: T, max_detections: int | None) -> T:
+    """Warn of a limit that the caller did not choose."""
+    if isinstance(found, Detections) and found.capped and len(found) != max_detections:
+        warnings.warn(
+            "an image reached the limit on detections, so there may be more. `capped` marks such results, and "
+            "`max_detections` sets the limit, up to what an exported model allows",
+            stacklevel=3,
+        )
+    return found

@@ -1,42 +1,80 @@
 """From whatever a caller has to the array that a network takes."""
 
-import os
+import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy import ndarray
-from PIL import Image
 
-from varifocal.data import images
-from varifocal.data.images import Picture
+from varifocal.data.images import Header, Picture, Source, as_picture, is_encoded, read_image
 from varifocal.inference.card import Preprocessing
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 SIZE_MULTIPLE = 32
-Source = Union[str, os.PathLike[str], Image.Image, ndarray, "Tensor", Picture]
+DECODED_MARGIN = 2  # at twice the final size, a reduced JPEG gives all but the same detections as a whole one
+
+Size = tuple[int, int]  # width and height
 
 
 class Prepared(NamedTuple):
     pixels: ndarray  # [H, W, 3], resized RGB of 0..255
-    original: tuple[int, int]  # width and height
+    original: Size
 
     @property
-    def resized(self) -> tuple[int, int]:
+    def resized(self) -> Size:
         return self.pixels.shape[1], self.pixels.shape[0]
 
+    def to_original(self, boxes: ndarray) -> ndarray:
+        """Boxes in the resized image, as boxes in the original. Each axis has its own scale."""
+        original = np.array(self.original * 2, np.float32)
+        scales = original / np.array(self.resized * 2, np.float32)
+        return np.minimum(boxes * scales, original)
 
-def to_picture(source: Any, settings: Preprocessing, *, whole: bool = False) -> Picture:
-    if isinstance(source, Picture):
-        return source
-    if isinstance(source, str | os.PathLike):
-        # At twice the final size, a reduced JPEG gives all but the same detections as a whole one.
-        reduced = settings.resize == "halving" and not whole
-        return images.read_image(source, settings.levels, long_side=2 * settings.long_side if reduced else None)
-    return images.as_picture(source, settings.levels)
+
+def prepare(source: Source, settings: Preprocessing, *, within: Size | None = None, bgr: bool = False) -> Prepared:
+    """Decode and resize. `within` is the input size of a graph that has a fixed one.
+
+    Only `Preprocessing.resized` chooses the size, and nothing here takes it to keep the aspect.
+    """
+    pixels, original = to_picture(source, settings, within=within, bgr=bgr)
+    size = settings.resized(original, within)
+    match settings.resize:
+        case "halving":
+            pixels = resized(pixels, size)
+        case "torchvision":
+            pixels = _resized_as_torchvision(pixels, size)
+        case _:
+            pixels = cv2.resize(pixels, size)
+    return Prepared(pixels, original)
+
+
+def to_picture(source: Any, settings: Preprocessing, *, within: Size | None = None, bgr: bool = False) -> Picture:
+    """A large JPEG is decoded at a fraction of its size, which is several times as fast."""
+    if not is_encoded(source):
+        return as_picture(source, settings.levels, bgr=bgr)
+
+    def long_side(header: Header) -> float:
+        if settings.resize != "halving":
+            return max(header.size)
+        # Less the half pixel that rounding may have added.
+        scales = [(new - 0.5) / old for new, old in zip(settings.resized(header.size, within), header.size)]
+        return DECODED_MARGIN * max(scales) * max(header.size)
+
+    return read_image(source, settings.levels, long_side=long_side, on_header=_warn_of_pages)
+
+
+def _warn_of_pages(header: Header) -> None:
+    if header.pages > 1:
+        message = "an image has several pages or frames, and only the first is read; `stream(path)` reads them all"
+        warnings.warn(message, stacklevel=1)
+
+
+def _resized_as_torchvision(pixels: ndarray, size: Size) -> ndarray:
+    import torch  # OpenCV's positions round otherwise, which moves boxes by hundredths of a pixel
+
+    whole = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
+    return torch.nn.functional.interpolate(whole, size[::-1], mode="bilinear")[0].permute(1, 2, 0).numpy()
 
 
 def resized(pixels: ndarray, size: tuple[int, int]) -> ndarray:
@@ -50,8 +88,10 @@ def normalised(pixels: ndarray, settings: Preprocessing, tones: ndarray | None =
     """`tones` is [256, 3], and replaces each value on the way."""
     if pixels.dtype != np.uint8:
         return (pixels - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
-    tones = np.arange(256)[:, None] if tones is None else tones
-    return cv2.LUT(pixels, ((tones - settings.mean) / np.array(settings.std)).astype(np.float32)[None])
+    if tones is None:
+        tones = np.arange(256)[:, None]
+    table = (tones - settings.mean) / np.array(settings.std)
+    return cv2.LUT(pixels, table.astype(np.float32)[None])
 
 
 def padded_shape(values: ndarray) -> tuple[int, int]:
@@ -61,20 +101,8 @@ def padded_shape(values: ndarray) -> tuple[int, int]:
 
 def stacked(images: Sequence[ndarray]) -> ndarray:
     """Normalised [H, W, 3] images as one channels-last batch, padded to the largest."""
-    batch = np.zeros((len(images), *np.max([padded_shape(image) for image in images], 0), 3), np.float32)
+    height, width = np.max([padded_shape(image) for image in images], axis=0)
+    batch = np.zeros((len(images), height, width, 3), np.float32)
     for target, image in zip(batch, images):
         target[: image.shape[0], : image.shape[1]] = image
     return batch.transpose(0, 3, 1, 2)
-
-
-def prepare(source: Source, settings: Preprocessing) -> Prepared:
-    pixels, original = to_picture(source, settings)
-    width, height = settings.resized(original)
-    if settings.resize == "torchvision":
-        import torch  # OpenCV's positions round otherwise, which moves boxes by hundredths of a pixel
-
-        whole = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
-        pixels = torch.nn.functional.interpolate(whole, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
-    else:
-        pixels = (resized if settings.resize == "halving" else cv2.resize)(pixels, (width, height))
-    return Prepared(pixels, original)
