@@ -57,8 +57,8 @@ from varifocal import losses, ops
 assert not {"numba", "timm", "matplotlib", "varifocal.training", "torch._dynamo"} & set(sys.modules)
 losses.varifocal_loss(torch.zeros(2, 3), torch.tensor([0, 3]))
 ops.star_conv2d(torch.zeros(1, 1, 2, 2), torch.ones(1, 4, 2, 2), torch.ones(1, 1, 3, 3))
-from varifocal.kernels import pointwise_numba, star_numba
-for kernel in pointwise_numba.compiled(pointwise_numba._loop, losses.formulas.varifocal, True), star_numba._sample:
+from varifocal.kernels import float32_math, pointwise_numba, star_numba
+for kernel in float32_math.compile_loop(pointwise_numba._sparse_loop, losses.formulas.varifocal, 2), star_numba._sample:
     assert kernel.stats.cache_hits and not kernel.stats.cache_misses
 assert "torch._dynamo" not in sys.modules
 """,
@@ -95,12 +95,14 @@ def build(kernel, types, **constants):
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
     assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32)).asm["cubin"]
 
-counts = dict(cross_entropy=3, focal=3, varifocal=4, quality_focal=1, matchability=2, gaussian_focal=2)
+counts = dict(cross_entropy=3, smoothed_focal=4, varifocal=4, quality_focal=1, matchability=2, gaussian_focal=2)
 for name, count in counts.items():
-    types = dict(params=("fp32",) * count, labels="*i64", count="i32", classes="i32")
-    for squared, absent in (True, ["dense"]), (False, ["labels", "quality", "weight", "slopes"]):
-        formula = pointwise_triton.bind(getattr(formulas, name), squared)
-        build(pointwise_triton.kernel, types, formula=formula, SUMMED=squared, BLOCK=1024, **dict.fromkeys(absent))
+    dense = count != 4
+    types = dict.fromkeys(["count", "classes", "inner", "ignore_index", "background"], "i32")
+    types |= dict(params=("fp32",) * count, targets="*fp32" if dense else "*i64")
+    absent = dict.fromkeys(["quality", "weight", "class_weight", "grads"] if dense else ["values"])
+    formula = pointwise_triton.bind(getattr(formulas, name), not dense)
+    build(pointwise_triton.kernel, types, formula=formula, DENSE=dense, WIDE_INDEX=dense, BLOCK=1024, **absent)
 types = dict(cells="*i64", count="i32", height="i32", width="i32")
 for absent in [], ["grad_features", "grad_distances"]:
     build(star_triton.kernel, types, channels=96, ROWS=32, CHANNELS=64, **dict.fromkeys(absent))

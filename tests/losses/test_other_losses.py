@@ -138,7 +138,7 @@ def test_box_losses_survive_points_and_half_precision(loss):
     b = torch.tensor([[0, 0, 9, 9], [5, 5, 5, 5], [0, 0, 300, 300]], dtype=torch.float16, requires_grad=True)
     value = loss(a, b)
     value.sum().backward()
-    assert value.isfinite().all() and value[2] == 0 and a.grad.isfinite().all() and b.grad is None
+    assert value.isfinite().all() and value[2] == 0 and a.grad.isfinite().all() and b.grad.isfinite().all()
     assert loss(a[:0], b[:0], "mean") == 0
 
 

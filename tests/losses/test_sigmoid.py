@@ -106,7 +106,7 @@ def test_labels_weights_and_reductions(device, name, shape):
     value, gradient = value_and_gradient(expected, x.double())
     positives = max(1, ((labels >= 0) & (labels < shape[1])).sum())
     for reduction, count in {"none": 1, "sum": 1, "mean": kept.sum() * shape[1], "positives": positives}.items():
-        options = {"reduction": reduction, "weight": weight.to(device)} | extra
+        options = {"reduction": reduction, "weight": weight.to(device), "background": shape[1]} | extra
         found = value_and_gradient(ours, x.to(device), labels.to(device), **options)
         assert_near(found[0], value if reduction == "none" else value.sum() / count, 1e-5)
         assert_near(found[1], gradient / count, 1e-5)

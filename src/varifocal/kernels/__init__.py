@@ -9,13 +9,21 @@ from types import ModuleType
 
 import torch
 
+from varifocal.kernels.modes import is_eager, is_transformed
+
 BACKENDS = ("numba", "triton", "torch")
 _forced: ContextVar[str | None] = ContextVar("backend", default=None)
 
 
 def backend_for(tensor: torch.Tensor) -> str:
-    """Name the backend that a loss or star convolution of `tensor` runs on."""
+    """Name the backend that a sigmoid loss or star convolution of `tensor` runs on, here and now."""
     if tensor.dtype == torch.float64:  # the kernels are float32
+        return "torch"
+    if torch.compiler.is_compiling():
+        # The CPU kernels beat the compiler's own, but an exported graph must run without this package.
+        opaque = tensor.is_cpu and not torch.compiler.is_exporting() and not is_transformed()
+        return "numba" if opaque else "torch"
+    if not is_eager(tensor):
         return "torch"
     return _forced.get() or ("numba" if tensor.is_cpu else "torch")
 

@@ -4,6 +4,7 @@ Numba's own `exp` and `log` are scalar library calls, which stop a loop from vec
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
-from varifocal.kernels.jit import cpu_inline, cpu_reduction, rebind
+from varifocal.kernels.jit import bind_formula, cpu_inline, cpu_reduction, cpu_variant, rebind
+
+ZERO = np.float32(0)
+ONE = np.float32(1)
 
 
 def single(function: Callable[..., Any], **names: Any) -> Any:
@@ -53,6 +57,16 @@ def where(condition: bool, a: float, b: float) -> float:
 @single
 def nonzero(x: float) -> float:
     return 1.1754944e-38 if x < 1.1754944e-38 else x
+
+
+@single
+def clamped(x: float, highest: float) -> float:
+    return where(x < 0.0, 0.0, where(x > highest, highest, x))
+
+
+@single
+def detach_unless(attached: float, x: float) -> float:
+    return x
 
 
 @single
@@ -102,8 +116,10 @@ def log(x: float) -> float:
 def logistic(x: float) -> tuple[float, float, float, float]:
     size = 3.4e38 if abs(x) > 3.4e38 else abs(x)
     odds = exp(-size)
-    likely, small_loss = 1.0 / (1.0 + odds), _log1p(odds)
-    unlikely, large_loss = odds * likely, small_loss + size
+    likely = 1.0 / (1.0 + odds)
+    unlikely = odds * likely
+    small_loss = _log1p(odds)
+    large_loss = small_loss + size
     up = x > 0.0
     return (
         where(up, likely, unlikely),
@@ -123,9 +139,30 @@ def square(base: float, log_base: float, exponent: float) -> float:
     return base * base
 
 
+@single
+def zeroth_power(base: float, log_base: float, exponent: float) -> float:
+    return 1.0
+
+
 @cpu_reduction
 def total_of(values: np.ndarray, start: np.uint64, count: np.uint64) -> np.float32:
     total = np.float32(0)
     for i in range(count):
         total += values[start + i]
     return total
+
+
+_CHEAP_POWERS: dict[float, Any] = {0: zeroth_power, 2: square}
+
+
+def compile_loop(loop: Callable[..., Any], formula: Callable[..., Any], exponent: float) -> Any:
+    """A kernel from `loop`, which calls `formula` as `bound_formula`."""
+    return _compile_loop(loop, formula, _CHEAP_POWERS.get(exponent, power))
+
+
+@cache
+def _compile_loop(loop: Callable[..., Any], formula: Callable[..., Any], power: Any) -> Any:
+    primitives = {each.__name__: each for each in (where, exp, log, logistic, nonzero, detach_unless)}
+    bound = bind_formula(formula, single, power=power, **primitives)
+    name = f"{loop.__name__}_{formula.__name__}_{power.__name__}"
+    return cpu_variant(loop, name, (formula, compile_loop), bound_formula=bound)

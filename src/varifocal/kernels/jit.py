@@ -17,6 +17,16 @@ def rebind(function: Callable[..., Any], **names: Any) -> FunctionType:
     return copy
 
 
+def bind_formula(formula: Callable[..., Any], jit: Callable[..., Any], **primitives: Any) -> Any:
+    """`jit` of a formula that sees a backend's `primitives`, as do the formulas of its module that it calls."""
+    called = {}
+    for name in formula.__code__.co_names:
+        other = formula.__globals__.get(name)
+        if getattr(other, "__module__", None) == formula.__module__:
+            called[name] = bind_formula(formula.__globals__[name], jit, **primitives)
+    return jit(rebind(formula, **primitives, **called))
+
+
 def _njit(function: Callable[..., Any], **options: Any) -> Any:
     # NumPy's error model leaves out the test for division by zero, which would stop loops from vectorising.
     return import_module("numba").njit(function, error_model="numpy", no_cfunc_wrapper=True, **options)

@@ -1,6 +1,6 @@
 """Detection losses on logits, as functions and as modules."""
 
-from varifocal.kernels.pointwise_torch import IGNORE
+from varifocal.kernels.contract import IGNORE
 from varifocal.losses.iou import ciou_loss, diou_loss, giou_loss, iou_loss
 from varifocal.losses.modules import (
     BalancedCrossEntropy,

@@ -1,12 +1,16 @@
-"""The sigmoid losses, each written once for Numba, Triton and PyTorch.
+"""The classification losses, each written once for Numba, Triton and PyTorch.
 
-Each takes a logit and a target and returns the loss and its slope. `not_p` is 1 - p, and `loss_1` and `loss_0`
-are the cross entropies for the targets 1 and 0. Products are grouped so that infinite logits never give 0 * inf.
+A formula may use arithmetic, comparisons, float literals, the primitives imported here and other formulas. It returns
+the loss and its derivative. Products are grouped so that infinite logits never give 0 * inf.
+
+A sigmoid formula takes one logit `x` and one target `q`. `not_p` is 1 - p, and `loss_1` and `loss_0` are the cross
+entropies for the targets 1 and 0.
 """
 
 from torch import Tensor
 
-from varifocal.kernels.pointwise_torch import Params, exp, log, logistic, nonzero, power, where
+from varifocal.kernels.contract import Params
+from varifocal.kernels.torch_math import detach_unless, exp, log, logistic, nonzero, power, where
 
 
 def cross_entropy(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
@@ -29,15 +33,21 @@ def focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
     return weight * entropy, weight * (where(positive, not_q * p - q * not_p, p) + focusing)
 
 
+def smoothed_focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
+    gamma, alpha_1, alpha_0, smoothing = params
+    return focal(x, q + smoothing * (0.5 - q), (gamma, alpha_1, alpha_0))
+
+
 def varifocal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
     gamma, alpha, iou_weighted, attached = params
     p, not_p, loss_1, loss_0 = logistic(x)
     not_q = 1.0 - q
     positive = q > 0.0
-    weight = where(positive, iou_weighted * q + (1.0 - iou_weighted), alpha * power(p, -loss_1, gamma))
+    focusing = power(detach_unless(attached, p), detach_unless(attached, -loss_1), gamma)
+    weight = where(positive, iou_weighted * q + (1.0 - iou_weighted), alpha * focusing)
     entropy = where(positive, q * loss_1 + not_q * loss_0, loss_0)
-    slope = where(positive, not_q * p - q * not_p, p + attached * gamma * (not_p * loss_0))
-    return weight * entropy, weight * slope
+    grad = where(positive, not_q * p - q * not_p, p + attached * gamma * (not_p * loss_0))
+    return weight * entropy, weight * grad
 
 
 def quality_focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
@@ -56,10 +66,11 @@ def matchability(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor]:
     p, not_p, loss_1, loss_0 = logistic(x)
     positive = q > 0.0
     target = power(q, log(nonzero(q)), gamma)
-    weight = alpha * power(p, -loss_1, gamma)
+    not_target = 1.0 - target
+    weight = alpha * power(detach_unless(0.0, p), detach_unless(0.0, -loss_1), gamma)
     return (
-        where(positive, target * loss_1 + (1.0 - target) * loss_0, weight * loss_0),
-        where(positive, (1.0 - target) * p - target * not_p, weight * p),
+        where(positive, target * loss_1 + not_target * loss_0, weight * loss_0),
+        where(positive, not_target * p - target * not_p, weight * p),
     )
 
 
@@ -67,9 +78,18 @@ def gaussian_focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor
     alpha, beta = params
     p, not_p, loss_1, loss_0 = logistic(x)
     peak = q == 1.0
-    miss, hit = where(peak, not_p, p), where(peak, p, not_p)
+    miss = where(peak, not_p, p)
+    hit = where(peak, p, not_p)
     entropy = where(peak, loss_1, loss_0)
     weight = power(miss, -where(peak, loss_0, loss_1), alpha)
     weight = where(peak, weight, weight * exp(beta * log(nonzero(1.0 - q))))
-    slope = weight * (miss + alpha * (hit * entropy))
-    return weight * entropy, where(peak, -slope, slope)
+    grad = weight * (miss + alpha * (hit * entropy))
+    return weight * entropy, where(peak, -grad, grad)
+
+
+def softmax_focal(hit: Tensor, miss: Tensor, entropy: Tensor, params: Params) -> tuple[Tensor, Tensor]:
+    """One class's term, from s, 1 - s and -ln s. The derivative is with respect to -ln s."""
+    gamma, alpha, _ = params
+    miss = nonzero(miss)
+    weight = alpha * power(miss, log(miss), gamma)
+    return weight * entropy, weight * (1.0 + gamma * (where(hit > 0.0, hit * entropy, 0.0) / miss))

@@ -1,49 +1,62 @@
-"""Losses between matching `[..., 4]` predicted and target boxes, with one value per pair.
+"""Losses between matching `[..., 4]` boxes, with one value for each pair. Gradients reach both boxes.
 
-The formulas at the end are also compiled, so they may use only what `kernels.tracing.Row` has.
+`eps` is the smallest area or length that is divided by.
 """
 
-import math
 from collections.abc import Callable
-from functools import partial
 
+import torch
 from torch import Tensor
 
-from varifocal import boxes, kernels
-from varifocal.losses.arguments import constant, reduce, upcast
-from varifocal.losses.rowwise import has_kernel, rowwise_loss
+from varifocal.boxes import EPS
+from varifocal.kernels.contract import Operands, Options
+from varifocal.losses import box_formulas, fused
+from varifocal.losses.arguments import check_reduction, check_tensor, constant, number
 
 
 def iou_loss(
-    inputs: Tensor, targets: Tensor, reduction: str = "none", *, log: bool = True, weight: Tensor | None = None
+    inputs: Tensor,
+    targets: Tensor,
+    reduction: str = "none",
+    eps: float = EPS,
+    *,
+    log: bool = True,
+    weight: Tensor | None = None,
 ) -> Tensor:
-    """-ln max(IoU, 1e-6), or 1 - IoU with `log=False`.
+    """-ln max(IoU, eps), or 1 - IoU with `log=False`.
 
     >>> iou_loss(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[0.0, 0, 2, 4]]))
     tensor([0.6931])
     """
-    return reduce(_per_pair(_log_iou if log else _iou, inputs, targets), reduction, weight)
+    formula = box_formulas.log_iou if log else box_formulas.iou
+    return _box_loss(formula, inputs, targets, reduction, eps, weight)
 
 
-def giou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
+def giou_loss(
+    inputs: Tensor, targets: Tensor, reduction: str = "none", eps: float = EPS, *, weight: Tensor | None = None
+) -> Tensor:
     """1 - IoU + (E-U)/E, where U is the union's area and E the enclosing box's.
 
     >>> giou_loss(torch.tensor([[0.0, 0, 1, 1]]), torch.tensor([[3.0, 0, 4, 1]]))
     tensor([1.5000])
     """
-    return reduce(_per_pair(_giou, inputs, targets), reduction, weight)
+    return _box_loss(box_formulas.giou, inputs, targets, reduction, eps, weight)
 
 
-def diou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
+def diou_loss(
+    inputs: Tensor, targets: Tensor, reduction: str = "none", eps: float = EPS, *, weight: Tensor | None = None
+) -> Tensor:
     """1 - IoU + (distance between centres / diagonal of the enclosing box)^2.
 
     >>> diou_loss(torch.tensor([[0.0, 0, 1, 3]]), torch.tensor([[3.0, 0, 4, 3]]))
     tensor([1.3600])
     """
-    return reduce(_per_pair(_diou, inputs, targets), reduction, weight)
+    return _box_loss(box_formulas.diou, inputs, targets, reduction, eps, weight)
 
 
-def ciou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
+def ciou_loss(
+    inputs: Tensor, targets: Tensor, reduction: str = "none", eps: float = EPS, *, weight: Tensor | None = None
+) -> Tensor:
     """The DIoU loss plus a v, where v = (2/pi (atan(w*/h*) - atan(w/h)))^2 and a = v/(1-IoU+v) is detached.
 
     As in the paper and MMDetection, a is 0 unless IoU > 0.5.
@@ -51,50 +64,19 @@ def ciou_loss(inputs: Tensor, targets: Tensor, reduction: str = "none", *, weigh
     >>> ciou_loss(torch.tensor([[0.0, 0, 4, 3]]), torch.tensor([[0.0, 0, 4, 4]]))
     tensor([0.2581])
     """
-    return reduce(_per_pair(_ciou, inputs, targets), reduction, weight)
+    return _box_loss(box_formulas.ciou, inputs, targets, reduction, eps, weight)
 
 
-def _per_pair(formula: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
-    a = upcast(inputs)
-    if a.shape[-1:] != (4,):
-        raise ValueError(f"inputs must be boxes of shape [..., 4], not {tuple(a.shape)}")
-    b = constant(targets, "targets", a.shape, a).to(a.dtype)
-    if not has_kernel(a):
-        return formula(a, b)
-    return rowwise_loss(formula, partial(kernels.load("boxes", "numba").evaluate, formula), a, b)
-
-
-def _iou(a: Tensor, b: Tensor) -> Tensor:
-    return 1 - boxes.iou(a, b)
-
-
-def _log_iou(a: Tensor, b: Tensor) -> Tensor:
-    return 0 - boxes.iou(a, b).clamp_min(boxes.EPS).log()
-
-
-def _giou(a: Tensor, b: Tensor) -> Tensor:
-    intersection, union = boxes.intersection_and_union(a, b)
-    width, height = boxes.enclosing_sizes(a, b).unbind(-1)
-    hull = (width * height).clamp_min(boxes.EPS)
-    return 1 - intersection / union + (hull - union) / hull
-
-
-def _diou(a: Tensor, b: Tensor) -> Tensor:
-    return 1 - boxes.iou(a, b) + _centre_penalty(a, b)
-
-
-def _ciou(a: Tensor, b: Tensor) -> Tensor:
-    iou = boxes.iou(a, b)
-    v = (2 / math.pi * (_aspect_angle(b) - _aspect_angle(a))).square()
-    trade_off = ((iou > 0.5) * v / (1 - iou + v).clamp_min(boxes.EPS)).detach()
-    return 1 - iou + _centre_penalty(a, b) + trade_off * v
-
-
-def _centre_penalty(a: Tensor, b: Tensor) -> Tensor:
-    diagonal = boxes.enclosing_sizes(a, b).square().sum(-1) + boxes.EPS
-    return (boxes.centres(a) - boxes.centres(b)).square().sum(-1) / diagonal
-
-
-def _aspect_angle(box: Tensor) -> Tensor:
-    width, height = boxes.sizes(box).unbind(-1)
-    return (width / height.clamp_min(boxes.EPS)).atan()
+def _box_loss(
+    formula: Callable[..., Tensor], inputs: Tensor, targets: Tensor, reduction: str, eps: float, weight: Tensor | None
+) -> Tensor:
+    if not isinstance(inputs, Tensor):
+        raise TypeError(f"inputs must be a tensor, not {type(inputs).__name__}")
+    if inputs.shape[-1:] != (4,):
+        raise ValueError(f"inputs must be boxes of shape [..., 4], not {tuple(inputs.shape)}")
+    check_tensor(targets, "targets", inputs.shape, inputs)
+    x = inputs.to(torch.promote_types(inputs.dtype, torch.float32))  # areas overflow in half precision
+    if weight is not None:
+        weight = constant(weight, "weight", x.shape[:-1], x)
+    options = Options("boxes", formula, (number("eps", eps),), check_reduction(reduction), x.ndim - 1)
+    return fused.compute(x, Operands(targets.to(x.dtype), weight), options)

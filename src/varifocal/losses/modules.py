@@ -12,7 +12,8 @@ from varifocal.losses import iou, reweighting, sigmoid, softmax
 class Loss(nn.Module):
     """Holds a loss function's options, given as they would follow its first two arguments.
 
-    `quality` and `weight` belong to a batch, so they are passed in the call.
+    `quality` and `weight` belong to a batch, so they are passed in the call. An option that is an `nn.Parameter`
+    is learned.
 
     >>> VarifocalLoss(reduction="sum")(torch.zeros(1, 2), torch.tensor([0]), quality=torch.tensor([0.8]))
     tensor(0.6845)
@@ -24,15 +25,23 @@ class Loss(nn.Module):
         super().__init__()
         bound = inspect.signature(self.function).bind(None, None, *args, **kwargs)
         bound.apply_defaults()
-        self._options = list(bound.arguments)[2:]
+        if bound.arguments.get("weight") is not None:
+            raise TypeError("weight has one value for each location and goes in the call; for classes use class_weight")
+        if bound.arguments.get("quality") is not None:
+            raise TypeError("quality belongs to a batch, so it goes in the call")
+        self._options = [name for name in list(bound.arguments)[2:] if name not in ("weight", "quality")]
         for name in self._options:
-            value = bound.arguments[name]
-            if isinstance(value, Tensor):  # so that it follows the module to its device
-                self.register_buffer(name, value.detach().clone())
-            else:
-                setattr(self, name, value)
+            self._hold(name, bound.arguments[name])
 
-    def forward(self, inputs: Tensor, targets: Tensor, **batch: Tensor) -> Tensor:
+    def _hold(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter) or not isinstance(value, Tensor):
+            setattr(self, name, value)
+        elif value.requires_grad:
+            raise TypeError(f"{name} needs a gradient: make it an nn.Parameter, or pass it in each call")
+        else:  # a buffer follows the module to its device
+            self.register_buffer(name, value.clone())
+
+    def forward(self, inputs: Tensor, targets: Tensor, **batch: Any) -> Tensor:
         options = {name: getattr(self, name) for name in self._options}
         return self.function(inputs, targets, **(options | batch))
 

@@ -1,31 +1,55 @@
-"""Losses over a softmax on the last axis, with one value per location.
+"""Losses over a softmax, with one value for each location.
 
-s is the probability of the true class c. Labels run from 0 to `num_classes - 1`, and -100 is ignored. A
-background class, if there is one, has a channel like any other, so `positives` and `mean` agree.
+s is the probability of the true class c. Labels run from 0 to `num_classes - 1`; a background class, if there is
+one, has a channel like any other. In their place may stand probabilities of the inputs' shape.
+
+`dim` is the class axis, by default the last. `ignore_index`, `label_smoothing` and `class_weight` mean what they do
+in `torch.nn.functional.cross_entropy`, where the last is called `weight`. Our `weight` has one value for each location.
 """
-
-from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from varifocal import kernels
-from varifocal.kernels.pointwise_torch import IGNORE, LABELS_OUT_OF_RANGE, nonzero, require
-from varifocal.losses import formulas
-from varifocal.losses.arguments import class_labels, constant, non_negative, reduce, upcast
-from varifocal.losses.rowwise import has_kernel, rowwise_loss
+from varifocal.kernels.contract import IGNORE, LABEL_RANGE, Operands, Options
+from varifocal.kernels.modes import require_within
+from varifocal.losses import formulas, fused
+from varifocal.losses.arguments import (
+    PerClass,
+    Scalar,
+    ambiguous_axis,
+    check_reduction,
+    class_axis,
+    class_labels,
+    constant,
+    location_weight,
+    number,
+    per_class,
+    upcast,
+    whole_number,
+    without,
+)
 
-PerClass = Tensor | Sequence[float]
 
-
-def cross_entropy(inputs: Tensor, labels: Tensor, reduction: str = "none", *, weight: Tensor | None = None) -> Tensor:
+def cross_entropy(
+    inputs: Tensor,
+    labels: Tensor,
+    reduction: str = "none",
+    *,
+    weight: Tensor | None = None,
+    class_weight: PerClass | None = None,
+    dim: int | None = None,
+    ignore_index: int = IGNORE,
+    label_smoothing: Scalar = 0.0,
+) -> Tensor:
     """Cross entropy: -ln s.
 
     >>> cross_entropy(torch.zeros(2, 4), torch.tensor([1, -100]))
     tensor([1.3863, 0.0000])
     """
-    return softmax_focal_loss(inputs, labels, None, 0.0, reduction, weight=weight)
+    x = upcast(inputs)
+    axis = _class_axis(x, dim, labels)
+    params = 0.0, 1.0, number("label_smoothing", label_smoothing, 1)
+    return _loss(x, labels, axis, params, reduction, weight, class_weight, ignore_index)
 
 
 def balanced_cross_entropy(
@@ -36,6 +60,10 @@ def balanced_cross_entropy(
     *,
     eps: float = 1e-6,
     weight: Tensor | None = None,
+    class_weight: PerClass | None = None,
+    dim: int | None = None,
+    ignore_index: int = IGNORE,
+    label_smoothing: Scalar = 0.0,
 ) -> Tensor:
     """Cross entropy over the class's frequency: -ln s / (f_c + eps), where the frequencies are fractions.
 
@@ -43,104 +71,114 @@ def balanced_cross_entropy(
     tensor([0.7702, 6.9314])
     """
     x = upcast(inputs)
-    fractions = _per_class(frequencies, "frequencies", x)
-    require(fractions.clamp(0, 1) == fractions, "frequencies must be fractions in [0, 1], not counts")
-    return _focal(x, labels, nonzero(fractions + non_negative("eps", eps)).reciprocal_(), 0.0, reduction, weight)
+    axis = _class_axis(x, dim, labels)
+    fractions = per_class("frequencies", frequencies, x, axis, highest=1)
+    if fractions is None:
+        raise TypeError("frequencies must be one fraction for each class, not None")
+    floor = number("eps", eps) + torch.finfo(x.dtype).tiny  # so that a class that never occurs has a finite weight
+    params = 0.0, 1.0, number("label_smoothing", label_smoothing, 1)
+    alpha = (fractions + floor).reciprocal()
+    return _loss(x, labels, axis, params, reduction, weight, class_weight, ignore_index, alpha)
 
 
 def softmax_focal_loss(
     inputs: Tensor,
     labels: Tensor,
     alpha: PerClass | float | None = None,
-    gamma: float = 2.0,
+    gamma: Scalar = 2.0,
     reduction: str = "none",
     *,
     weight: Tensor | None = None,
+    class_weight: PerClass | None = None,
+    dim: int | None = None,
+    ignore_index: int = IGNORE,
+    label_smoothing: Scalar = 0.0,
 ) -> Tensor:
-    """Focal Loss over a softmax: -alpha_c (1-s)^gamma ln s. `alpha` is one number, or one per class.
+    """Focal Loss over a softmax: -alpha_c (1-s)^gamma ln s. `alpha` is one number, or one for each class.
+
+    Unlike `class_weight`, `alpha` leaves the divisor of a mean alone. With probabilities or `label_smoothing`, each
+    class has such a term, times its share of the target.
 
     >>> softmax_focal_loss(torch.zeros(1, 4), torch.tensor([1]))
     tensor([0.7798])
     """
     x = upcast(inputs)
-    factors = None
-    if isinstance(alpha, (int, float)):
-        factors = x.new_full(x.shape[-1:], non_negative("alpha", alpha))
-    elif alpha is not None:
-        factors = _per_class(alpha, "alpha", x)
-        require(factors >= 0, "alpha must be at least 0 for every class")
-    return _focal(x, labels, factors, non_negative("gamma", gamma), reduction, weight)
+    axis = _class_axis(x, dim, labels)
+    scale: Scalar = 1.0
+    class_alpha = None
+    if isinstance(alpha, (int, float)) or getattr(alpha, "ndim", None) == 0:
+        scale = number("alpha", alpha)  # type: ignore[arg-type]
+    else:
+        class_alpha = per_class("alpha", alpha, x, axis)
+    params = number("gamma", gamma), scale, number("label_smoothing", label_smoothing, 1)
+    return _loss(x, labels, axis, params, reduction, weight, class_weight, ignore_index, class_alpha)
 
 
 def distribution_focal_loss(
-    inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None
+    inputs: Tensor, targets: Tensor, reduction: str = "none", *, weight: Tensor | None = None, dim: int | None = None
 ) -> Tensor:
     """Distribution Focal Loss over bins 0..n: -(i+1-y) ln S_i - (y-i) ln S_(i+1), where i = floor(y).
 
-    `inputs` is `[..., n+1]`, and `targets` holds y in [0, n], in bins.
+    `inputs` has n+1 bins on the axis `dim`, and `targets` holds y in [0, n], in bins.
 
     >>> distribution_focal_loss(torch.zeros(1, 17), torch.tensor([3.25]))
     tensor([2.8332])
     """
     x = upcast(inputs)
-    if x.ndim == 0 or x.shape[-1] < 2:
-        raise ValueError(f"the last axis of inputs must hold at least two bins; got {tuple(x.shape)}")
-    y = constant(targets, "targets", x.shape[:-1], x).to(x.dtype)
-    require(y.clamp(0, x.shape[-1] - 1) == y, "targets must lie between the first bin and the last")
-    if not has_kernel(x):
-        return reduce(_plain_distribution(x, y), reduction, weight)
-    fast = partial(kernels.load("softmax", "numba").between_bins, formulas.focal)
-    return reduce(rowwise_loss(_plain_distribution, fast, x, y), reduction, weight)
+    if dim is None and x.ndim == 3:  # always [boxes, sides, bins]
+        dim = -1
+    axis = class_axis(x, dim, targets)
+    if x.shape[axis] < 2:
+        raise ValueError(f"axis {axis} of inputs must hold at least two bins; got {tuple(x.shape)}")
+    operands = Operands(constant(targets, "targets", without(x.shape, axis), x), location_weight(weight, x, axis))
+    options = Options("softmax", formulas.softmax_focal, (0.0, 1.0, 0.0), check_reduction(reduction), axis)
+    return fused.compute(x, operands, options)
 
 
-def class_frequencies(labels: Tensor, num_classes: int) -> Tensor:
+def class_frequencies(labels: Tensor, num_classes: int, *, ignore_index: int = IGNORE) -> Tensor:
     """Each class's share of the labels that are not ignored.
 
     >>> class_frequencies(torch.tensor([0, 0, 0, 2, -100]), 3)
     tensor([0.7500, 0.0000, 0.2500])
     """
-    if labels.is_floating_point():
-        raise TypeError(f"labels must be integers, not {labels.dtype}")
-    classes, kept = _checked(labels.long().flatten(), num_classes)
-    return classes.new_zeros(num_classes).index_add_(0, classes, kept.long()) / kept.sum().clamp(min=1)
-
-
-def _checked(labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The labels with 0 in place of each that is ignored, and which are not."""
-    kept = labels != IGNORE
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        raise TypeError(f"labels must be a tensor of integers, not {getattr(labels, 'dtype', type(labels))}")
+    labels = labels.long().flatten()
+    kept = labels != ignore_index
     classes = labels * kept
-    require(classes.clamp(0, count - 1) == classes, LABELS_OUT_OF_RANGE)
-    return classes, kept
+    require_within(classes, 0, num_classes - 1, LABEL_RANGE)
+    counts = classes.new_zeros(num_classes).scatter_add(0, classes, kept.long())
+    return counts / kept.sum().clamp(min=1)
 
 
-def _focal(
-    x: Tensor, labels: Tensor, factors: Tensor | None, gamma: float, reduction: str, weight: Tensor | None
+def _class_axis(x: Tensor, dim: int | None, labels: Tensor) -> int:
+    if dim is None and x.ndim > 2 and _are_probabilities(labels, x):  # they fit every axis
+        raise ambiguous_axis(x.shape)
+    return class_axis(x, dim, labels)
+
+
+def _are_probabilities(labels: Tensor, x: Tensor) -> bool:
+    return isinstance(labels, Tensor) and labels.is_floating_point() and labels.ndim == x.ndim
+
+
+def _loss(
+    x: Tensor,
+    labels: Tensor,
+    axis: int,
+    params: tuple[Scalar, Scalar, Scalar],
+    reduction: str,
+    weight: Tensor | None,
+    class_weight: PerClass | None,
+    ignore_index: int,
+    alpha: Tensor | None = None,
 ) -> Tensor:
-    labels = class_labels(labels, x)
-    if has_kernel(x):
-        fast = partial(kernels.load("softmax", "numba").focal, formulas.focal, gamma)
-        loss = rowwise_loss(partial(_plain_focal, gamma=gamma), fast, x, labels, factors)
+    """`params` are gamma, alpha and the smoothing."""
+    if _are_probabilities(labels, x):
+        targets = constant(labels, "probabilities", x.shape, x)
     else:
-        loss = _plain_focal(x, labels, factors, gamma)
-    return reduce(loss, reduction, weight, None if reduction in ("none", "sum") else labels != IGNORE)
-
-
-def _plain_focal(x: Tensor, labels: Tensor, factors: Tensor | None, gamma: float) -> Tensor:
-    classes, kept = _checked(labels, x.shape[-1])
-    # Ignored rows are blanked first, as they may be wholly masked with -inf.
-    log_s = x.where(kept[..., None], 0).log_softmax(-1).gather(-1, classes[..., None])[..., 0].where(kept, 0)
-    loss = 0 - log_s  # and not -0
-    if gamma:
-        loss = loss * nonzero(-log_s.expm1()) ** gamma
-    return loss if factors is None else loss * factors.take(classes)
-
-
-def _plain_distribution(x: Tensor, y: Tensor) -> Tensor:
-    below = y.long().clamp(max=x.shape[-1] - 2)
-    shares = torch.stack([below + 1 - y, y - below], -1)
-    log_s = x.log_softmax(-1).gather(-1, torch.stack([below, below + 1], -1)).masked_fill(shares == 0, 0)
-    return -(shares * log_s).sum(-1)
-
-
-def _per_class(values: PerClass, name: str, x: Tensor) -> Tensor:
-    return constant(torch.as_tensor(values, dtype=x.dtype, device=x.device), name, x.shape[-1:], x)
+        targets = class_labels(labels, without(x.shape, axis), x)
+    weight = location_weight(weight, x, axis)
+    operands = Operands(targets, weight, per_class("class_weight", class_weight, x, axis), None, alpha)
+    ignore_index = whole_number("ignore_index", ignore_index)
+    options = Options("softmax", formulas.softmax_focal, params, check_reduction(reduction), axis, ignore_index)
+    return fused.compute(x, operands, options)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from varifocal import kernels
-from varifocal.kernels.pointwise_torch import require
+from varifocal.kernels.modes import require
 
 
 def star_conv2d(features: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
