@@ -30,7 +30,7 @@ def usual_forward(network, images):
         outputs.append((logits, first, first.detach() * (head.refine_scales[level] * change).exp()))
     grid = Grid(maps, head.strides)
     logits, first, refined = (joined(levels, levels[0].shape[1])[0] for levels in zip(*outputs))
-    return grid, logits, boxes.around(grid.points(), first), boxes.around(grid.points(), refined)
+    return grid, logits, boxes.distance2bbox(grid.points(), first), boxes.distance2bbox(grid.points(), refined)
 
 
 def usual_loss(network, images, truth):

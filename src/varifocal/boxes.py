@@ -42,6 +42,3 @@ def distance2bbox(points: Tensor, distances: Tensor) -> Tensor:
 def distances_to_sides(points: Tensor, boxes: Tensor) -> Tensor:
     """The inverse of `distance2bbox`; all four are positive for a point inside its box."""
     return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], -1)
-
-
-around = distance2bbox

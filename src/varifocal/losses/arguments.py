@@ -157,6 +157,3 @@ def check_reduction(reduction: str) -> str:
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, not {reduction!r}")
     return reduction
-
-
-widened = upcast

@@ -103,7 +103,7 @@ class CenterNetHead(DenseHead):
             flat_indices = (truth.images * height + cells[:, 1]) * width + cells[:, 0]
             heatmap = _heatmap((batch_size, height, width, self.num_classes), truth, cells, radii, divisor)
             weight = outside_crowds.flatten().index_fill(0, flat_indices, 1).view_as(outside_crowds)
-            total = gaussian_focal_loss(predicted.logits, heatmap, reduction="sum", weight=weight)
+            total = gaussian_focal_loss(predicted.logits, heatmap, reduction="sum", weight=weight, dim=-1)
             distinct_peaks = (flat_indices * self.num_classes + truth.labels).unique()
             heatmap_losses.append(total / normaliser(torch.ones_like(distinct_peaks)))
 

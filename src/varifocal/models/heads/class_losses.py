@@ -204,4 +204,4 @@ def _named_loss(name: str, given: dict[str, Any]) -> ClassLoss:
 
 def label_layout(logits: Tensor) -> dict[str, Any]:
     """The keywords that tell a loss how to read `Positives.labels`."""
-    return {"background": logits.shape[-1]}
+    return {"background": logits.shape[-1], "dim": -1}
