@@ -1,6 +1,8 @@
 import os
+import runpy
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,12 @@ def python(*arguments, check=True, **environment):
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=120)
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+@cache
+def example(name):
+    """The names that a file in `examples` defines."""
+    return runpy.run_path(ROOT / f"examples/{name}.py")
 
 
 def assert_near(actual, expected, tolerance):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from varifocal.models.registry import create, register_model
     from varifocal.records import DataError
     from varifocal.scoring import evaluate
+    from varifocal.training.callbacks import TensorBoard
     from varifocal.training.train import train
 
 # Each name is imported on first use, so that the losses and the data commands start without the rest.
@@ -26,6 +27,7 @@ _HOMES = {
     "DataError": "records",
     "Detections": "detections",
     "Detector": "inference.detector",
+    "TensorBoard": "training.callbacks",
     "Video": "inference.video",
     "check": "data.checks",
     "compare": "comparison.trials",
@@ -42,8 +44,8 @@ _HOMES = {
     "train": "training.train",
 }
 __all__ = [
-    "DataError", "Detections", "Detector", "Video", "check", "compare", "convert", "create", "evaluate", "export",
-    "import_checkpoint", "info", "load", "load_dataset", "predict", "register_model", "train",
+    "DataError", "Detections", "Detector", "TensorBoard", "Video", "check", "compare", "convert", "create", "evaluate",
+    "export", "import_checkpoint", "info", "load", "load_dataset", "predict", "register_model", "train",
 ]  # fmt: skip
 
 

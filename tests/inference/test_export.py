@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from helpers import ROOT, TINY, python
+from helpers import ROOT, TINY, example, python
 
 import varifocal
 from varifocal.inference import export
@@ -64,8 +64,9 @@ def test_the_program_in_the_docs_agrees(trained, exported, monkeypatch):
     np.testing.assert_allclose([line[2] for line in printed], expected.boxes, atol=0.05)
 
 
-@pytest.mark.parametrize("model", ["vfnet", "retinanet", "iou-aware-retinanet", "fcos", "atss", "yolov3"])
+@pytest.mark.parametrize("model", ["vfnet", "retinanet", "iou-aware-retinanet", "fcos", "atss", "yolov3", "detr"])
 def test_other_detectors_export(shapes, tmp_path, model):
+    varifocal.register_model("detr", example("detr")["Detr"])
     detector = varifocal.train(shapes, out=tmp_path, model=model, steps=10, **TINY)
     varifocal.export(detector, out=tmp_path / "model.onnx")  # which compares their detections
     assert varifocal.load(tmp_path / "model.onnx").card == detector.card

@@ -64,14 +64,30 @@ def test_reads_mmdetections_vfnet(shared, tmp_path, modern):
     weights = {name: torch.rand(json.loads(shape)) for name, shape in (line.split(" ", 1) for line in lines)}
     for name in [name for name in weights if name.startswith("backbone.layer3.5.")] if modern else ():
         weights |= {name.replace(".5.", f".{block}."): weights[name] for block in range(6, 23)}
+    config = "dict(style='pytorch', mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], to_rgb=True)"
     names = tuple(f"thing {i}" for i in range(80))
-    meta = {"dataset_meta": {"classes": names}} if modern else {"CLASSES": names}
+    meta = {"dataset_meta": {"classes": names}, "cfg": config} if modern else {"CLASSES": names}
     torch.save({"state_dict": weights, "meta": meta}, tmp_path / "theirs.pth")
     detector = varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
     assert detector.network.architecture.options["backbone"] == ("resnet101" if modern else "resnet50")
     assert detector.classes == list(names) and detector.card.preprocessing.resized((640, 480)) == (1067, 800)
     assert detector.network.head.refine_scales[3] == weights["bbox_head.scales_refine.3.scale"]
     assert torch.equal(detector.network.neck.outputs[4].weight, weights["neck.fpn_convs.4.conv.weight"])
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ("backbone=dict(depth=50, style='caffe')", "a caffe-style ResNet"),
+        ("img_norm_cfg = dict(mean=[103.53, 116.28, 123.675], std=[1.0, 1.0, 1.0], to_rgb=False)", "BGR.*std of"),
+        ("data_preprocessor=dict(\n bgr_to_rgb=False)", "BGR input"),
+    ],
+)
+def test_weights_trained_under_other_preprocessing_are_refused(tmp_path, config, message):
+    weights = {"bbox_head.vfnet_cls.bias": torch.zeros(3)}
+    torch.save({"state_dict": weights, "meta": {"config": config}}, tmp_path / "theirs.pth")
+    with pytest.raises(varifocal.DataError, match=message):
+        varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
 
 
 def test_code_is_never_run_and_other_kinds_are_refused(tmp_path):

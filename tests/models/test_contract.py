@@ -1,10 +1,10 @@
-"""What every detector in the table must do."""
+"""What every detector must do, and a detector from outside the package too."""
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, plain_iou
+from helpers import assert_near, example, plain_iou
 
 import varifocal
 from varifocal.assign import Truth
@@ -30,6 +30,11 @@ ONLY_LOSSES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def with_the_example():
+    varifocal.register_model("detr", example("detr")["Detr"])
+
+
 def create(model="vfnet-lite", backbone="test_resnet", **options):
     return varifocal.create(model, backbone=backbone, num_classes=3, pretrained=False, width=32, **options)
 
@@ -43,7 +48,7 @@ def assert_all_learn(network, truth):
         assert not parameter.requires_grad or parameter.grad.isfinite().all(), name
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "detr"])
 def test_overfits_and_predicts_the_same_after_saving(model, tmp_path):
     network = create(model)
     network.mean = (128,) * 3
@@ -76,9 +81,15 @@ def test_every_pairing_with_a_loss_trains(model, loss):
     assert_all_learn(network, NOTHING)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "detr"])
 def test_a_diverged_network_gives_nan_and_no_error(model):
     assert not sum(create(model).loss(IMAGES * torch.nan, TRUTH).values()).isfinite()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_labels_that_count_from_one_are_refused(model):
+    with pytest.raises(ValueError, match="labels must be from 0 to 2"):
+        create(model).loss(IMAGES, TRUTH._replace(labels=TRUTH.labels + 1))
 
 
 @pytest.mark.parametrize("model", ["vfnet", "vfnet-lite"])
@@ -101,7 +112,7 @@ def test_star_and_refinement_switch_off(model, star, refine):
         ({"model": "fcos", "star": False}, "models that do: vfnet-lite, vfnet"),
         ({"loss": "ce", "gamma": 1}, "has no gamma"),
         ({"loss": "focal", "alpha": 2}, "alpha from 0 to 1"),
-        ({"model": "detr"}, "choose from vfnet-lite"),
+        ({"model": "ssd"}, "choose from vfnet-lite"),
         ({"backbone": "hf-hub:someone/model"}, "no backbone named"),
     ],
 )

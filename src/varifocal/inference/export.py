@@ -51,6 +51,7 @@ def export(model: Model, *, out: str | os.PathLike[str]) -> None:
     out = Path(out)
     if out.suffix.lower() != ".onnx":
         raise ValueError(f"{out}: the name must end in .onnx")
+    files.check_replaceable([out], "export")
     for package in "onnxruntime", "onnx", "onnxscript":
         optional(package)
     detector = load(model, device="cpu")
@@ -59,7 +60,6 @@ def export(model: Model, *, out: str | os.PathLike[str]) -> None:
     if card.suppression.method not in ("greedy", "none"):
         raise ValueError(f"this model uses {card.suppression.method} NMS, for which ONNX has no standard operator")
     check_finite(network)
-    files.check_replaceable([out], "export")
 
     network = folded(network).to("cpu", torch.float32)
     contents = onnx_graph.assemble(_trace(network, card), card)

@@ -146,10 +146,13 @@ def _resnet(weights: Weights) -> str:
 
 
 def _from_mmdetection(path: Path, source: Weights, meta: dict[str, Any]) -> Detector:
+    config = str(meta.get("cfg") or meta.get("config") or "")
+    _check_mmdetection_config(path, config)
     weights, sources = rename_mmdetection(source)
     num_classes = _count_classes(weights)
     network = _filled(path, Architecture("vfnet", num_classes, {"backbone": _resnet(weights)}), weights, sources)
-    _check_mmdetection_config(path, str(meta.get("cfg") or meta.get("config") or ""))
+    if not config:
+        say(f"{path} holds no config, so it is taken to have a PyTorch-style ResNet and ImageNet's RGB normalisation")
 
     dataset = meta.get("dataset_meta") or {}
     given = meta.get("CLASSES") or dataset.get("classes") or dataset.get("CLASSES") or range(num_classes)
@@ -169,8 +172,6 @@ def _from_mmdetection(path: Path, source: Weights, meta: dict[str, Any]) -> Dete
 
 def _check_mmdetection_config(path: Path, config: str) -> None:
     """Refuse what the weights' names and shapes do not show. The config is Python, so it is only searched."""
-    if not config:
-        say(f"{path} holds no config, so it is taken to have a PyTorch-style ResNet and ImageNet's RGB normalisation")
 
     def values(key: str, pattern: str) -> list[str]:
         return re.findall(rf"""\b{key}['"]?\s*[=:]\s*{pattern}""", config)

@@ -33,6 +33,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.name = name
         self.strides = strides
+        self.is_pretrained = bool(pretrained)
         self.body: Any = _create(name, pretrained, options)
         self.body_strides: list[int] = self.body.feature_info.reduction()
         self.stages = [self._nearest_stage(stride) for stride in strides]

@@ -29,6 +29,7 @@ class DenseDetector(DetectionModel):
         self.head = head
         self.mean = backbone.mean
         self.std = backbone.std
+        self.starts_trained = backbone.is_pretrained
         self.resolved_options = resolved_options or {}
         self.to(memory_format=torch.channels_last)
 

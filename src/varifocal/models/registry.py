@@ -62,7 +62,7 @@ def create(
     """
     given = {name: value for name, value in options.items() if value is not None}
     network = build(Architecture(model, num_classes, given), pretrained)
-    network.freeze(trained=bool(pretrained) and takes_pretrained(model))
+    network.freeze(trained=network.starts_trained)
     return network
 
 
@@ -75,9 +75,11 @@ def build(architecture: Architecture, pretrained: bool | Path = False) -> Detect
         _check_option(model, name)
 
     arguments = dict(architecture.options, num_classes=architecture.num_classes)
-    if takes_pretrained(model):
+    if _takes(model, "pretrained"):
         arguments["pretrained"] = pretrained
     network = check_is_model(_builder(model)(**arguments))
+    if arguments.get("pretrained"):
+        network.starts_trained = True
 
     # Defaults are saved too, so that a file keeps its meaning when they change.
     options = default_options(model) | architecture.options
@@ -95,10 +97,6 @@ def default_options(model: str) -> dict[str, Any]:
         for name, parameter in _parameters(model).items()
         if parameter.default is not parameter.empty and name not in ("num_classes", "pretrained")
     }
-
-
-def takes_pretrained(model: str) -> bool:
-    return _takes(model, "pretrained")
 
 
 def identify(network: DetectionModel, num_classes: int) -> Architecture:

@@ -104,10 +104,10 @@ def _new_network(request: Request, start: Detector | None, num_classes: int, mos
     pretrained: bool | Path = settings.pretrained
     if settings.backbone_weights:
         pretrained = Path(settings.backbone_weights)
-    if start or not registry.takes_pretrained(architecture.model):
+    if start:
         pretrained = False
     network = registry.build(architecture, pretrained)
-    network.freeze(trained=bool(start or pretrained))
+    network.freeze(trained=start is not None or network.starts_trained)
     return network
 
 

@@ -111,10 +111,11 @@ class IoUAware(ClassLoss):
     function: Callable[..., Tensor]
     gamma: float
     alpha: float | None = None
+    gamma_name: str = "gamma"  # among the function's keywords
     predicts_iou = True
 
     def elementwise(self, logits: Tensor, positives: Positives, ious: Tensor, reduction: str) -> Tensor:
-        options = label_layout(logits) | {"gamma": self.gamma, "reduction": reduction}
+        options = label_layout(logits) | {self.gamma_name: self.gamma, "reduction": reduction}
         if self.alpha is not None:
             options["alpha"] = self.alpha
         quality = positives.scatter(ious, 0)
@@ -162,7 +163,7 @@ CLASS_LOSSES: dict[str, Focal | IoUAware] = {
             Focal("alpha-ce", alpha=0.75),
             BalancedCrossEntropy("balanced-ce"),
             Focal("focal", alpha=0.25, gamma=2.0),
-            IoUAware("quality-focal", losses.quality_focal_loss, gamma=2.0),
+            IoUAware("quality-focal", losses.quality_focal_loss, gamma=2.0, gamma_name="beta"),
             IoUAware("varifocal", losses.varifocal_loss, alpha=0.75, gamma=2.0),
             IoUAware("matchability", losses.matchability_aware_loss, alpha=1.0, gamma=1.5),
             IoUBalanced("iou-balanced", alpha=0.25, gamma=2.0),
