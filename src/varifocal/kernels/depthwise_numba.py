@@ -14,8 +14,11 @@ from varifocal.kernels.threads import map_ranges
 def _accumulate(grad: ndarray, features: ndarray, stride: int, padding: int, out: ndarray) -> None:
     float32_math.use_widest_vectors()  # type: ignore[call-arg]
     height, width, channels = features.shape
-    pulls, values, sums = grad.ravel(), features.ravel(), out.ravel()
-    count, step = np.uint64(channels), np.uint64(channels * stride)
+    grads = grad.ravel()
+    values = features.ravel()
+    sums = out.ravel()
+    count = np.uint64(channels)
+    step = np.uint64(channels * stride)
     for y in range(grad.shape[0]):
         for down in range(max(0, padding - y * stride), min(out.shape[0], height + padding - y * stride)):
             for across in range(out.shape[1]):
@@ -27,15 +30,17 @@ def _accumulate(grad: ndarray, features: ndarray, stride: int, padding: int, out
                 for _ in range(left // 3):  # three cells to a store
                     for i in range(count):
                         sums[to + i] += (
-                            pulls[a + i] * values[b + i]
-                            + pulls[a + count + i] * values[b + step + i]
-                            + pulls[a + count + count + i] * values[b + step + step + i]
+                            grads[a + i] * values[b + i]
+                            + grads[a + count + i] * values[b + step + i]
+                            + grads[a + count + count + i] * values[b + step + step + i]
                         )
-                    a, b = a + count + count + count, b + step + step + step
+                    a += count + count + count
+                    b += step + step + step
                 for _ in range(max(left, 0) % 3):
                     for i in range(count):
-                        sums[to + i] += pulls[a + i] * values[b + i]
-                    a, b = a + count, b + step
+                        sums[to + i] += grads[a + i] * values[b + i]
+                    a += count
+                    b += step
 
 
 def weight_gradient(grad: Tensor, features: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:

@@ -26,7 +26,9 @@ def _sort_keys(scores: ndarray) -> ndarray:
     for i in range(scores.size):
         bits = np.int64(np.float32(scores[i]).view(np.int32))
         size = bits & 0x7FFFFFFF
-        rank = 0x7FFFFFFF if scores[i] != scores[i] else size if bits < 0 else -size
+        rank = size if bits < 0 else -size
+        if scores[i] != scores[i]:
+            rank = 0x7FFFFFFF
         keys[i] = rank << 32 | i
     return keys
 
@@ -55,7 +57,8 @@ def greedy(
     Unless `winners` is empty, each suppressed box's entry in it becomes the first box that suppressed it.
     """
     count = order.size
-    starts, ends = np.empty(group_sizes.size, np.int64), np.empty(group_sizes.size, np.int64)
+    starts = np.empty(group_sizes.size, np.int64)
+    ends = np.empty(group_sizes.size, np.int64)
     slots = 0
     for group in range(group_sizes.size):
         starts[group] = ends[group] = slots
@@ -63,7 +66,9 @@ def greedy(
     # One array per coordinate, padded with NaN to whole chunks, so that the test vectorises.
     sides = np.empty((4, slots), boxes.dtype)
     x1, y1, x2, y2 = sides[0], sides[1], sides[2], sides[3]
-    kept, owners, total = np.empty(min(count, limit), np.int64), np.empty(slots, np.int64), 0
+    kept = np.empty(min(count, limit), np.int64)
+    owners = np.empty(slots, np.int64)
+    total = 0
     for index in order:
         if total == limit:
             break
@@ -93,17 +98,31 @@ def greedy(
 
 
 @cpu_kernel
+def best_of_each_winner(scores: ndarray, winners: ndarray) -> ndarray:
+    """For each box, the index of the best score among itself and the boxes that it suppressed. NaN is the worst."""
+    best = np.arange(scores.size)
+    for index, winner in enumerate(winners):
+        so_far = scores[best[winner]]
+        if scores[index] > so_far or so_far != so_far:
+            best[winner] = index
+    return best
+
+
+@cpu_kernel
 def soft(
-    boxes: ndarray, scores: ndarray, gaussian: bool, threshold: float, sigma: float, floor: float, limit: int
-) -> ndarray:
-    """Soft-NMS within one class. Decays `scores` in place and returns the indices in the order emitted."""
+    boxes: ndarray, given: ndarray, gaussian: bool, threshold: float, sigma: float, floor: float, limit: int
+) -> tuple[ndarray, ndarray]:
+    """Soft-NMS within one class: the indices in the order emitted, and the factors on their `given` scores."""
+    scores = given.copy()
+    decay = np.ones_like(given)
     waiting = np.empty(scores.size, np.int64)
     count = 0
     for i in range(scores.size):
         if scores[i] >= floor:
             waiting[count] = i
             count += 1
-    kept, total = np.empty(min(count, limit), np.int64), 0
+    kept = np.empty(min(count, limit), np.int64)
+    total = 0
     while count and total < limit:
         best = waiting[0]
         for i in waiting[:count]:
@@ -112,30 +131,38 @@ def soft(
         kept[total] = best
         total += 1
         box = boxes[best, 0], boxes[best, 1], boxes[best, 2], boxes[best, 3]
-        before, count = count, 0
-        for i in waiting[:before]:
+        candidates = waiting[:count]
+        count = 0
+        for i in candidates:
             if i == best:
                 continue
             overlap = _iou(box, boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3])
             if gaussian and overlap > 0:
-                scores[i] *= np.exp(-overlap * overlap / sigma)
+                decay[i] *= np.exp(-overlap * overlap / sigma)
+                scores[i] = given[i] * decay[i]
             elif not gaussian and overlap >= threshold:
-                scores[i] *= 1 - overlap
+                decay[i] *= 1 - overlap
+                scores[i] = given[i] * decay[i]
             if scores[i] >= floor:
                 waiting[count] = i
                 count += 1
-    return kept[:total]
+    return kept[:total], decay[kept[:total]]
 
 
 @cpu_kernel
 def voted(boxes: ndarray, scores: ndarray, labels: ndarray, kept: ndarray, min_iou: float, share: float) -> ndarray:
     """Each kept box as the mean of its class, weighted by (IoU - `min_iou`) * (score - `share` of its own score)."""
-    means, weights, sides = np.zeros((kept.size, 4)), np.empty(scores.size, scores.dtype), boxes.T.copy()
+    means = np.zeros((kept.size, 4))
+    weights = np.empty(scores.size, scores.dtype)
+    sides = boxes.T.copy()
+    near = np.float32(min_iou)
     x1, y1, x2, y2 = sides[0], sides[1], sides[2], sides[3]
     for row in range(kept.size):
         index = kept[row]
-        box, total = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]), 0.0
-        label, bar, near = labels[index], np.float32(share) * scores[index], np.float32(min_iou)
+        box = boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3]
+        label = labels[index]
+        bar = np.float32(share) * scores[index]
+        total = 0.0
         for i in range(scores.size):  # apart from the sums, so that it vectorises
             lead = (scores[i] - bar) * np.float32((labels[i] == label) & (scores[i] > bar))
             weights[i] = lead * (_iou(box, x1[i], y1[i], x2[i], y2[i]) - near)

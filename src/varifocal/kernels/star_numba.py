@@ -34,28 +34,37 @@ def _split(start: int, offset: np.float32, size: int) -> tuple[int, np.float32]:
 
 
 @cpu_inline
+def _offset(position: int, before: np.float32, after: np.float32) -> np.float32:
+    """From a cell to the first, middle or last of its three taps along one axis."""
+    if position == 0:
+        return -before
+    if position == 1:
+        return np.float32(0)
+    return after
+
+
+@cpu_inline
 def _tap(shape: tuple[int, ...], cell: int, distances: ndarray, row: int, tap: int) -> tuple:
     """Where a tap's top-left neighbour lies, and its fractions."""
     _, height, width, _ = shape
     y, x = divmod(cell % (height * width), width)
-    down, across, zero = tap // 3, tap % 3, np.float32(0)
-    dy = -distances[row, 1] if down == 0 else zero if down == 1 else distances[row, 3]
-    dx = -distances[row, 0] if across == 0 else zero if across == 1 else distances[row, 2]
-    top, fy = _split(y, dy, height)
-    left, fx = _split(x, dx, width)
+    top, fy = _split(y, _offset(tap // 3, distances[row, 1], distances[row, 3]), height)
+    left, fx = _split(x, _offset(tap % 3, distances[row, 0], distances[row, 2]), width)
     return cell + (top - y) * width + (left - x), top, left, fy, fx
 
 
 @cpu_kernel
 def _sample(shape: tuple[int, ...], features: ndarray, cells: ndarray, distances: ndarray, out: ndarray) -> None:
     _, height, width, channels = shape
-    one, count = np.float32(1), np.uint64(channels)  # unsigned indices skip the test for a negative one
+    one = np.float32(1)
+    count = np.uint64(channels)  # unsigned indices skip the test for a negative one
     for row in range(cells.size):
         for tap in range(9):
             corner, top, left, fy, fx = _tap(shape, cells[row], distances, row, tap)
             to = np.uint64((row * 9 + tap) * channels)
             if 0 <= top < height - 1 and 0 <= left < width - 1:
-                a, c = np.uint64(corner * channels), np.uint64((corner + width) * channels)
+                a = np.uint64(corner * channels)
+                c = np.uint64((corner + width) * channels)
                 if tap % 3 == 1 or tap // 3 == 1:  # on the cell's row or column: two reads, not four
                     b, f = (c, fy) if tap % 3 == 1 else (a + count, fx)
                     for i in range(count):
@@ -69,7 +78,7 @@ def _sample(shape: tuple[int, ...], features: ndarray, cells: ndarray, distances
             for i in range(count):
                 out[to + i] = 0
             for neighbour in range(4):
-                below, right = neighbour // 2, neighbour % 2
+                below, right = divmod(neighbour, 2)
                 if 0 <= top + below < height and 0 <= left + right < width:
                     share = (fy if below else one - fy) * (fx if right else one - fx)
                     a = np.uint64((corner + below * width + right) * channels)
@@ -98,18 +107,22 @@ def _scatter(
 ) -> None:
     """The transpose of `_sample`. `grad_features` starts at `first_cell`."""
     _, height, width, channels = shape
-    one, count = np.float32(1), np.uint64(channels)
+    one = np.float32(1)
+    count = np.uint64(channels)
     for row in range(cells.size):
         for tap in range(9):
             corner, top, left, fy, fx = _tap(shape, cells[row], distances, row, tap)
             source = np.uint64((row * 9 + tap) * channels)
-            down, across = tap // 3 - 1, tap % 3 - 1
+            down = tap // 3 - 1
+            across = tap % 3 - 1
             for below in range(1 + abs(down)):
                 for right in range(1 + abs(across)):
                     if not (0 <= top + below < height and 0 <= left + right < width):
                         continue
-                    share_y, share_x = fy if below else one - fy, fx if right else one - fx
-                    share, neighbour = share_y * share_x, corner + below * width + right
+                    share_y = fy if below else one - fy
+                    share_x = fx if right else one - fx
+                    share = share_y * share_x
+                    neighbour = corner + below * width + right
                     to = np.uint64((neighbour - first_cell) * channels)
                     for i in range(count):
                         grad_features[to + i] += share * grad_columns[source + i]
@@ -124,11 +137,12 @@ def _sampled_blocks(
     width = 9 * features.shape[3]
     step = max(MIN_BLOCK_CELLS, BLOCK_FLOATS // width)
     columns = features.new_empty(min(step, stop - start), width)
-    shape, flat_columns = tuple(features.shape), columns.numpy().ravel()
-    flat_features, all_cells, all_distances = features.numpy().ravel(), cells.numpy(), distances.numpy()
+    shape = tuple(features.shape)
+    flat_columns = columns.numpy().ravel()
+    flat_features = features.numpy().ravel()
     for first in range(start, stop, step):
         rows = slice(first, min(first + step, stop))
-        _sample(shape, flat_features, all_cells[rows], all_distances[rows], flat_columns)
+        _sample(shape, flat_features, cells.numpy()[rows], distances.numpy()[rows], flat_columns)
         yield rows, columns[: rows.stop - first]
 
 
@@ -150,7 +164,10 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, height, width, _ = shape = tuple(features.shape)
     per_image = height * width
-    grad_features, grad_distances = torch.zeros_like(features), torch.zeros_like(distances)
+    grad_features = torch.zeros_like(features)
+    grad_distances = torch.zeros_like(distances)
+    if not len(cells):
+        return grad_features, grad_distances, torch.zeros_like(weight)
 
     def work(start: int, stop: int) -> tuple[slice, Tensor, Tensor]:
         # Stars reach across their image, so each thread but the first sums into its own copy of its images.

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from varifocal import kernels
-from varifocal.kernels.modes import require
+from varifocal.kernels import star_torch
+from varifocal.kernels.modes import require_within
 
 
 def star_conv2d(features: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
@@ -25,17 +25,18 @@ def star_conv2d(features: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
     """
     _check(features, distances, weight)
     batch, _, height, width = features.shape
-    out = _convolve(features, distances.permute(0, 2, 3, 1).reshape(-1, 4), weight, None)
-    return out.view(batch, height, width, len(weight)).permute(0, 3, 1, 2)
+    out = _convolve(features, distances.permute(0, 2, 3, 1).flatten(0, 2), weight, None)
+    return out.view(batch, height, width, weight.shape[0]).permute(0, 3, 1, 2)
 
 
 def star_conv2d_at(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor) -> Tensor:
     """`star_conv2d` at some cells only, given as flat indices into B*H*W. Returns [len(cells), O]."""
     _check(features, distances, weight)
-    if cells.ndim != 1 or cells.dtype != torch.int64:
-        raise TypeError(f"cells must be int64 with one axis, not {cells.dtype} of shape {tuple(cells.shape)}")
-    require((cells >= 0) & (cells < distances.numel() // 4), "cells must be indices into B*H*W")
-    return _convolve(features, distances.permute(0, 2, 3, 1).reshape(-1, 4).index_select(0, cells), weight, cells)
+    if not isinstance(cells, Tensor) or cells.ndim != 1 or cells.dtype != torch.int64:
+        raise TypeError("cells must be an int64 tensor with one axis")
+    per_cell = distances.permute(0, 2, 3, 1).flatten(0, 2)
+    require_within(cells, 0, per_cell.shape[0] - 1, "cells must be indices into B*H*W")
+    return _convolve(features, per_cell.index_select(0, cells), weight, cells)
 
 
 class StarConv2d(nn.Module):
@@ -69,51 +70,26 @@ def _check(features: Tensor, distances: Tensor, weight: Tensor) -> None:
 
 
 def _convolve(features: Tensor, distances: Tensor, weight: Tensor, cells: Tensor | None) -> Tensor:
-    device = features.device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    result = torch.get_autocast_dtype(device) if autocast and features.dtype != torch.float64 else features.dtype
-    # Half precision cannot hold a position on a wide map.
-    working = torch.promote_types(features.dtype, torch.float32)
-    features, distances = features.to(working), distances.to(working)
-    weight = weight.to(result if autocast else working)
-    if torch.compiler.is_compiling():
-        portable = torch.compiler.is_exporting()  # an exported graph must run without this package
-        backend = "numba" if features.is_cpu and working == torch.float32 and not portable else "torch"
-    else:
-        backend = kernels.backend_for(features)
-    every_cell = cells is None
+    """[R, O], for `distances` [R, 4]. No `cells` means all."""
+    sampled_type = torch.promote_types(features.dtype, torch.float32)  # half precision cannot hold a far position
+    product_type = sampled_type
+    result_type = features.dtype
+    if sampled_type == torch.float32 and not features.is_meta and torch.is_autocast_enabled(features.device.type):
+        product_type = result_type = torch.get_autocast_dtype(features.device.type)
+    features = features.to(sampled_type)
+    distances = distances.to(sampled_type)
+    weight = weight.to(product_type)
+
+    if not features.numel() or not weight.numel():
+        attached_zero = 0 * (features.sum() + distances.sum() + weight.sum())
+        return attached_zero.expand(distances.shape[0], weight.shape[0]).to(result_type).contiguous()
+    backend = kernels.backend_for(features)
+    if backend == "torch":
+        return star_torch.convolve(features, cells, distances, weight).to(result_type).contiguous()
     if cells is None:
         cells = torch.arange(distances.shape[0], device=features.device)
-    if not (features.numel() and weight.numel() and cells.numel()):
-        attached = features.sum() + distances.sum() + weight.sum()
-        return (0 * attached).expand(len(cells), len(weight)).to(result).contiguous()
-    if backend != "torch":
-        rows, matrix = features.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).flatten(1)
-        arguments = [t.contiguous() for t in (rows, cells, distances, matrix)]
-        return torch.ops.varifocal.star_forward(backend, *arguments).to(result)
-    products = weight.flatten(1)[None] @ _sample_with_torch(features, cells, distances, every_cell)
-    return products.mT.flatten(0, 1).to(result).contiguous()
-
-
-def _sample_with_torch(features: Tensor, cells: Tensor, distances: Tensor, every_cell: bool) -> Tensor:
-    """[B, C*9, R/B] samples, by `grid_sample` and in its own order; with B = 1 if not `every_cell`."""
-    batch, channels, height, width = features.shape
-    left, top, right, bottom = distances.unbind(1)
-    rows = cells // width  # and no remainders, which PyTorch's ONNX exporter cannot take by a size that varies
-    images = rows // height
-    x, y = (cells - rows * width).to(left.dtype), (rows - images * height).to(left.dtype)
-    xs = torch.stack([x - left, x, x + right]).clamp(-2, width + 1)
-    ys = torch.stack([y - top, y, y + bottom]).clamp(-2, height + 1)
-    if not every_cell:
-        # Images have unequal numbers of cells, so stack them into one, with gaps wider than a star can reach.
-        features = functional.pad(features, (0, 0, 0, 3)).transpose(0, 1).reshape(1, channels, -1, width)
-        ys = ys + images * (height + 3)
-        batch, _, height, _ = features.shape
-    across, down = (
-        ((2 * at + 1) / size - 1).view(3, batch, -1).transpose(0, 1) for at, size in ((xs, width), (ys, height))
-    )
-    grid = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), -1).flatten(1, 2)
-    return functional.grid_sample(features, grid, align_corners=False).flatten(1, 2)
+    operands = features.permute(0, 2, 3, 1), cells, distances, weight.permute(0, 2, 3, 1).flatten(1)
+    return torch.ops.varifocal.star_forward(backend, *(tensor.contiguous() for tensor in operands)).to(result_type)
 
 
 # Registered by hand, because the first call of a `custom_op` spends seconds importing the compiler.
@@ -124,7 +100,7 @@ torch.library.define("varifocal::star_backward", f"(str backend, Tensor grad, {_
 
 def _run(step: str, backend: str, *tensors: Tensor) -> Any:
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return getattr(kernels.load("star", backend), step)(*(t.detach().contiguous() for t in tensors))
+        return getattr(kernels.load("star", backend), step)(*(tensor.detach().contiguous() for tensor in tensors))
 
 
 torch.library.impl("varifocal::star_forward", "default", partial(_run, "forward"))
@@ -138,19 +114,28 @@ def _(backend: str, features: Tensor, cells: Tensor, distances: Tensor, weight: 
 
 @torch.library.register_fake("varifocal::star_backward")
 def _(backend: str, grad: Tensor, features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Any:
-    return tuple(t.new_empty(t.shape) for t in (features, distances, weight))
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (features, distances, weight))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.backend = inputs[0]
-    ctx.save_for_backward(*inputs[1:])
+    ctx.backend, *operands = inputs
+    ctx.save_for_backward(*operands)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
-        raise NotImplementedError("star_conv2d has no double backward")
-    features, distances, weight = torch.ops.varifocal.star_backward(ctx.backend, grad, *ctx.saved_tensors)
+        features, distances, weight = _differentiable_backward(grad, *ctx.saved_tensors)
+    else:
+        features, distances, weight = torch.ops.varifocal.star_backward(ctx.backend, grad, *ctx.saved_tensors)
     return None, features, None, distances, weight
+
+
+def _differentiable_backward(grad: Tensor, features: Tensor, cells: Tensor, distances: Tensor, weight: Tensor) -> Any:
+    def convolve(features: Tensor, distances: Tensor, weight: Tensor) -> Tensor:
+        square = weight.unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
+        return star_torch.convolve(features.permute(0, 3, 1, 2), cells, distances, square)
+
+    return torch.func.vjp(convolve, features, distances, weight)[1](grad)
 
 
 torch.library.register_autograd("varifocal::star_forward", _backward, setup_context=_save)

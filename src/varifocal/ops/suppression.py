@@ -2,17 +2,17 @@
 
 Boxes are [N, 4] `xyxy`. Results are ordered by falling score; the lowest index wins a tie and a NaN score
 comes last. IoU is taken in at least float32, and classes never affect each other. Tensors on other devices are
-suppressed on the CPU, so that every device keeps the same boxes.
+suppressed on the CPU, so that every device keeps the same boxes. New scores pass gradients back to the old ones.
 """
 
 import operator
-from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from varifocal import kernels
+from varifocal.kernels.modes import is_eager
+from varifocal.ops import suppression_cpu
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, max_detections: int | None = None) -> Tensor:
@@ -34,12 +34,8 @@ def batched_nms(
     >>> batched_nms(boxes, torch.tensor([0.8, 0.9]), torch.tensor([0, 1]), 0.5)
     tensor([1, 0])
     """
-    kernel = kernels.load("nms", "numba")
-    corners = _corners(boxes)
-    order = kernel.by_falling_score(_per_box(scores, "scores", boxes))
-    threshold, limit = _threshold(iou_threshold, corners), _limit(max_detections, boxes)
-    kept = kernel.greedy(corners, order, *_groups(idxs, boxes), threshold, limit, _NONE)
-    return torch.from_numpy(kept).to(boxes.device)
+    _check(boxes, scores, idxs)
+    return _run("nms", boxes, scores, idxs, _limit(max_detections), _threshold(iou_threshold))
 
 
 def soft_nms(
@@ -56,28 +52,24 @@ def soft_nms(
     """Soft-NMS: kept indices and their lowered scores. Boxes that fall below `min_score` are dropped.
 
     Each emitted box multiplies the scores of the rest of its class by exp(-IoU^2/sigma) (`gaussian`), or by
-    1-IoU where IoU is at least `iou_threshold` (`linear`).
+    1-IoU where IoU is at least `iou_threshold` (`linear`). For gradients, those factors are constants.
 
     >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 5]])
     >>> soft_nms(boxes, torch.tensor([0.9, 0.8]), method="linear")
     (tensor([0, 1]), tensor([0.9000, 0.4000]))
     """
+    _check(boxes, scores, idxs)
+    if not scores.is_floating_point():
+        raise TypeError(f"scores must be floating-point numbers to be lowered, not {scores.dtype}")
     if method not in ("gaussian", "linear"):
         raise ValueError(f"method must be gaussian or linear, not {method!r}")
     if not sigma > 0:
         raise ValueError(f"sigma must be above 0, not {sigma}")
-    kernel = kernels.load("nms", "numba")
-    corners, decayed = _corners(boxes), _per_box(scores, "scores", boxes).copy()
-    limit = _limit(max_detections, boxes)
-    settings = method == "gaussian", _threshold(iou_threshold, corners), float(sigma), float(min_score), limit
-    emitted = np.zeros(len(boxes), bool)
-    for members in _members(idxs, boxes):
-        own_scores = decayed[members]
-        emitted[members[kernel.soft(corners[members], own_scores, *settings)]] = True
-        decayed[members] = own_scores
-    kept = np.flatnonzero(emitted)
-    kept = kept[kernel.by_falling_score(decayed[kept])[:limit]]
-    return torch.from_numpy(kept).to(boxes.device), torch.from_numpy(decayed[kept]).to(scores)
+    if min_score != min_score:
+        raise ValueError("min_score must be a number, not NaN")
+    settings = _threshold(iou_threshold), method == "gaussian", float(sigma), float(min_score)
+    kept, decay = _run("soft_nms", boxes, scores, idxs, _limit(max_detections), *settings)
+    return kept, (scores.index_select(0, kept) * decay).to(scores.dtype)
 
 
 def iou_guided_nms(
@@ -97,73 +89,78 @@ def iou_guided_nms(
     >>> iou_guided_nms(boxes, torch.tensor([0.9, 0.6]), torch.tensor([0.5, 0.8]), 0.5)
     (tensor([1]), tensor([0.9000]))
     """
-    kernel = kernels.load("nms", "numba")
-    corners, old_scores = _corners(boxes), _per_box(scores, "scores", boxes)
-    order, threshold = kernel.by_falling_score(_per_box(ious, "ious", boxes)), _threshold(iou_threshold, corners)
-    winners, new_scores = np.arange(len(corners)), old_scores.copy()
-    kept = np.sort(kernel.greedy(corners, order, *_groups(idxs, boxes), threshold, len(corners), winners))
-    np.fmax.at(new_scores, winners, old_scores)
-    kept = kept[kernel.by_falling_score(new_scores[kept])[: _limit(max_detections, boxes)]]
-    return torch.from_numpy(kept).to(boxes.device), torch.from_numpy(new_scores[kept]).to(scores)
+    _check(boxes, scores, idxs)
+    _check_per_box(ious, "ious", boxes)
+    kept, best = _run("iou_guided_nms", boxes, scores, idxs, _limit(max_detections), _threshold(iou_threshold), ious)
+    return kept, scores.index_select(0, best)
 
 
-_NONE = np.empty(0, np.int64)
-
-
-def _floats(tensor: Tensor) -> np.ndarray:
-    widened = tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
-    return np.ascontiguousarray(widened.numpy(force=True))
-
-
-def _corners(boxes: Tensor) -> np.ndarray:
+def _check(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> None:
     if not isinstance(boxes, Tensor):
         raise TypeError(f"boxes must be a tensor, not {type(boxes).__name__}")
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         raise ValueError(f"boxes must have shape [N, 4], not {tuple(boxes.shape)}")
-    return _floats(boxes)
+    _check_per_box(scores, "scores", boxes)
+    if idxs is not None:
+        _check_per_box(idxs, "idxs", boxes)
 
 
 def _check_per_box(values: Tensor, name: str, boxes: Tensor) -> None:
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
-    if values.shape != boxes.shape[:1]:
-        raise ValueError(f"{name} must have shape ({len(boxes)},), not {tuple(values.shape)}")
+    if values.shape != (boxes.shape[0],):
+        raise ValueError(f"{name} must have shape ({boxes.shape[0]},), not {tuple(values.shape)}")
 
 
-def _per_box(values: Tensor, name: str, boxes: Tensor) -> np.ndarray:
-    _check_per_box(values, name, boxes)
-    return _floats(values)
-
-
-def _threshold(iou_threshold: float, corners: np.ndarray) -> np.floating:
-    """The threshold in the boxes' precision, rounded down so that `>` gives the same answers."""
+def _threshold(iou_threshold: float) -> float:
     if not 0 <= iou_threshold <= 1:
         raise ValueError(f"iou_threshold must lie in [0, 1], not {iou_threshold}")
-    rounded = corners.dtype.type(iou_threshold)
-    return np.nextafter(rounded, -1) if float(rounded) > iou_threshold else rounded
+    return float(iou_threshold)
 
 
-def _limit(max_detections: int | None, boxes: Tensor) -> int:
+def _limit(max_detections: int | None) -> int | None:
     if max_detections is None:
-        return boxes.shape[0]
-    if operator.index(max_detections) < 0:
+        return None
+    if max_detections < 0:
         raise ValueError(f"max_detections must be at least 0, not {max_detections}")
-    return min(int(max_detections), boxes.shape[0])
+    return operator.index(max_detections)
 
 
-def _groups(idxs: Tensor | None, boxes: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each box's class, renumbered from 0 if need be, and the size of each class."""
-    if idxs is None:
-        return _NONE, np.array([boxes.shape[0]])
-    _check_per_box(idxs, "idxs", boxes)
-    groups = _floats(idxs) if idxs.is_floating_point() else np.ascontiguousarray(idxs.long().numpy(force=True))
-    # Viewed as unsigned, negative ids are large too.
-    if groups.dtype != np.int64 or groups.view(np.uint64).max(initial=0) > len(groups) + 2048:
-        groups = np.unique(groups, return_inverse=True)[1]
-    return groups, np.bincount(groups)
+def _run(name: str, boxes: Tensor, *arguments: Any) -> Any:
+    """Call a function of `suppression_cpu`: directly, which is faster, or as an operator that a tracer can record."""
+    if is_eager(boxes):
+        return getattr(suppression_cpu, name)(boxes, *arguments)
+    detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
+    return getattr(torch.ops.varifocal, name)(boxes.detach(), *detached)
 
 
-def _members(idxs: Tensor | None, boxes: Tensor) -> Iterator[np.ndarray]:
-    groups, sizes = _groups(idxs, boxes)
-    order = np.arange(len(boxes)) if idxs is None else np.argsort(groups, kind="stable")
-    yield from np.split(order, sizes[sizes > 0].cumsum()[:-1])
+def _empty_indices(boxes: Tensor, scores: Tensor, idxs: Tensor | None, limit: int | None, *_: Any) -> Tensor:
+    if not boxes.is_meta:
+        count = torch.library.get_ctx().new_dynamic_size()
+    elif limit is None:  # a meta tensor has a plain size, so it gets the largest possible
+        count = boxes.shape[0]
+    else:
+        count = torch.sym_min(boxes.shape[0], limit)
+    return boxes.new_empty(count, dtype=torch.int64)
+
+
+def _empty_soft(boxes: Tensor, scores: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    kept = _empty_indices(boxes, scores, *arguments)
+    return kept, torch.empty_like(kept, dtype=torch.promote_types(scores.dtype, torch.float32))
+
+
+def _empty_guided(*arguments: Any) -> tuple[Tensor, Tensor]:
+    kept = _empty_indices(*arguments)
+    return kept, torch.empty_like(kept)
+
+
+def _register(name: str, rest_of_schema: str, fake: Any) -> None:
+    shared = "Tensor boxes, Tensor scores, Tensor? idxs, SymInt? limit, float iou_threshold"
+    torch.library.define(f"varifocal::{name}", f"({shared}{rest_of_schema}", tags=[torch.Tag.dynamic_output_shape])
+    torch.library.impl(f"varifocal::{name}", "default", getattr(suppression_cpu, name))
+    torch.library.register_fake(f"varifocal::{name}", fake)
+
+
+_register("nms", ") -> Tensor", _empty_indices)
+_register("soft_nms", ", bool gaussian, float sigma, float min_score) -> (Tensor, Tensor)", _empty_soft)
+_register("iou_guided_nms", ", Tensor ious) -> (Tensor, Tensor)", _empty_guided)
