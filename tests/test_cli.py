@@ -3,6 +3,7 @@ import json
 import re
 from dataclasses import fields
 
+import typer
 from helpers import ROOT, python, write
 
 from varifocal import cli
@@ -54,6 +55,13 @@ def test_bad_input_gets_one_line_and_no_traceback(run, shapes, tmp_path):
 
 def test_the_version_is_the_changelogs_latest(run):
     assert run("--version") == (0, re.search(r"## (.*\n)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1])
+
+
+def test_usage_lines_show_what_to_type(run):
+    assert "Usage: varifocal predict [OPTIONS] MODEL SOURCE...\n" in run("predict", "--help")[1]
+    for command in typer.main.get_command(cli.app).commands:
+        usage = run(command, "--help")[1].splitlines()[0]
+        assert "{" not in usage and "...." not in usage
 
 
 def test_help_is_complete(run):

@@ -30,12 +30,21 @@ def test_examples_in_the_manual(page):
     assert "torch" in names
 
 
-def test_the_prediction_example(trained, tmp_path, monkeypatch):
+def test_the_prediction_examples(trained, tmp_path, monkeypatch):
     shutil.copy(trained / "data/images/val/0001.jpg", tmp_path / "photo.jpg")
-    shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("data"))
+    write(tmp_path / "run/model.safetensors", (trained / "model.safetensors").read_bytes())
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/prediction.md").read_text("utf-8"), re.S)[1], names := {})
-    assert names["found"].names
+    video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 5, (192, 128))
+    for _ in range(4):
+        video.write(cv2.imread("photo.jpg"))
+    video.release()
+    page = (ROOT / "docs/prediction.md").read_text("utf-8").partition("## Export")[0]
+    *examples, tracking = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec("\n".join(examples), names := {})
+    assert names["found"].names and names["found"].frame == 2
+    pytest.importorskip("trackers")
+    exec(tracking, names)
+    assert (names["tracked"].tracker_id >= 0).any()
 
 
 def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
@@ -56,7 +65,7 @@ def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
     lines = re.findall(r"^varifocal (.*)", "".join((ROOT / page).read_text("utf-8") for page in pages), re.M)
     commands = list(dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines))
     assert {command[0] for command in commands} == {
-        *["check", "convert", "train", "evaluate", "predict", "export", "compare", "import"]
+        *["check", "convert", "train", "evaluate", "predict", "export", "compare", "import", "info"]
     }
     for command in commands:
         quick = "--steps 1 --size 64 --batch-size 2 --no-report" if command[0] in ("train", "compare") else ""

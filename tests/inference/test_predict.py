@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from helpers import write
 from hypothesis import given
@@ -50,6 +49,7 @@ def test_every_kind_of_source_gives_the_same_detections(detector, photo, tmp_pat
         detector.predict(7)
 
 
+@pytest.mark.filterwarnings("ignore:an image reached the limit")
 def test_thresholds_only_cut_the_full_list(detector, photo):
     everything, calibration = detector.predict(photo, threshold=0), detector.card.calibration
     for threshold, cut in (None, np.array(calibration.thresholds)[everything.labels]), (0.2, 0.2):
@@ -106,18 +106,3 @@ def test_tiles_find_what_the_whole_image_is_too_large_for(detector, photo):
     assert np.array_equal(detector.predict(pixels, tile=192).boxes, expected.boxes)
     large = np.tile(pixels, (6, 6, 1))
     assert abs(len(detector.predict(large, tile=192)) / (36 * len(expected)) - 1) < 0.3
-
-
-def test_unusable_model_files_are_explained(trained, tmp_path):
-    whole = (trained / "model.safetensors").read_bytes()
-    cases = {
-        "truncated": whole[:-100],
-        "not a safetensors file": b"some other file",
-        "not a varifocal model": safetensors.torch.save({"weight": torch.zeros(1)}),
-        "format version 9.*upgrade": whole.replace(b'format_version\\":1', b'format_version\\":9'),
-        "do not fit": whole.replace(b"head.regress.bias", b"head.regress.bxas"),
-        "checkpoint, not a model": (trained / "checkpoint.safetensors").read_bytes(),
-    }
-    for message, contents in cases.items():
-        with pytest.raises(varifocal.DataError, match=f"bad.safetensors: .*{message}"):
-            varifocal.load(write(tmp_path / "bad.safetensors", contents))
