@@ -1,6 +1,7 @@
 """The command that shows what a model holds."""
 
 import json
+import textwrap
 from typing import Any
 
 import varifocal
@@ -15,13 +16,12 @@ def info(model: Model, as_json: Json = False) -> None:
         print(json.dumps(description, indent=2))
         return
     print(f"model: {description['model'] or 'not recorded'}")
-    if description["options"]:
-        print(f"options: {_settings(description['options'])}")
     print(f"size: {_size(description)}")
     print(f"validation: {_validation(description['validation'])}")
-    print(f"trained with: {_settings(description['training'] or {}) or 'not recorded'}")
     if description["training_images"]:
         print(f"trained on: {description['training_images']} images")
+    if settings := _settings(description["options"] | (description["training"] or {})):
+        print(textwrap.fill(f"settings: {settings}", 100, subsequent_indent="  ", break_on_hyphens=False))
     print()
     heading = "threshold" if description["calibrated"] else "threshold (not fitted)"
     print_table([["class", heading], *([name, f"{value:.2f}"] for name, value in description["thresholds"].items())])
