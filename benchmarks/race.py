@@ -28,7 +28,7 @@ import varifocal
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.scored import Scored
-from varifocal.inference.preprocessing import normalised, prepare
+from varifocal.inference.preprocessing import prepare, to_batch
 from varifocal.training.batches import Batches
 
 BATCH, RATE, MARKS = 4, 4e-4, (0.2, 0.4, 0.6, 0.8, 1)
@@ -72,7 +72,9 @@ def peer_ap(model, dataset, preprocessing):
     split, found = dataset.splits["val"], []
     for path in split.paths:
         image = prepare(path, preprocessing)
-        (out,) = model([torch.from_numpy(normalised(image.pixels, preprocessing)).permute(2, 0, 1)])
+        (out,) = model(
+            [torch.from_numpy(to_batch([image.pixels], preprocessing))[0, :, : image.resized[1], : image.resized[0]]]
+        )
         boxes = out["boxes"].numpy() * np.tile(np.divide(image.original, image.resized), 2)
         scores, labels = out["scores"].numpy(), (out["labels"].numpy() - 1).clip(0)
         found.append(Detections(boxes, scores, labels, [], scores, image.original))

@@ -14,7 +14,7 @@ from timing import describe, heading, race, ratio, row
 import varifocal
 from varifocal import assign, boxes
 from varifocal.inference.card import Card, Preprocessing, Suppression
-from varifocal.inference.preprocessing import normalised, stacked
+from varifocal.inference.preprocessing import to_batch
 from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.heads.dense import Grid, joined
 
@@ -50,7 +50,7 @@ def usual_loss(network, images, truth):
 
 @torch.inference_mode()
 def usual_predict(network, pixels, preprocessing):
-    grid, logits, _, refined = usual_forward(network, torch.from_numpy(stacked([normalised(pixels, preprocessing)])))
+    grid, logits, _, refined = usual_forward(network, torch.from_numpy(to_batch([pixels], preprocessing)))
     levels = []
     for scores, corners in zip(logits.sigmoid().split(grid.level_sizes()), refined.split(grid.level_sizes())):
         pairs = (scores > 0.05).nonzero()
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     network.head.classify.weight.data *= 6  # so that some thousands of candidates pass the threshold
     pixels = np.random.default_rng(0).integers(0, 256, (800, 1088, 3), np.uint8)
     preprocessing = Preprocessing(1333, network.backbone.mean, network.backbone.std, 800)
-    images, corners = torch.from_numpy(stacked([normalised(pixels, preprocessing)])), torch.rand(10, 2) * 500
+    images, corners = torch.from_numpy(to_batch([pixels], preprocessing)), torch.rand(10, 2) * 500
     truth = assign.Truth.of([torch.cat([corners, corners + 20 + torch.rand(10, 2) * 280], 1)], [torch.arange(10)])
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     steps = [

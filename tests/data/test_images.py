@@ -197,6 +197,12 @@ def test_one_odd_image_does_not_set_a_data_sets_levels(tmp_path):
     assert fit_levels([str(tmp_path / "plain.jpg")]) is None
 
 
+@pytest.mark.parametrize(("kind", "white"), [(np.uint16, 65535), (np.float32, 1), (np.float32, 255)])
+def test_data_that_fills_its_usual_range_keeps_its_colours(tmp_path, kind, white):
+    tifffile.imwrite(path := tmp_path / "a.tif", ((PIXELS + 20) / 255 * white).astype(kind))
+    np.testing.assert_allclose(read_image(path, fit_levels([path])).pixels, PIXELS + 20, atol=1)
+
+
 def test_a_pillow_image_keeps_its_sixteen_bits(tmp_path):
     cv2.imwrite(str(tmp_path / "a.png"), PIXELS.astype(np.uint16) * 4)
     assert np.array_equal(as_picture(Image.open(tmp_path / "a.png"), (0, 1020)).pixels, PIXELS)

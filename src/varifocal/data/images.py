@@ -154,7 +154,7 @@ def fit_levels(paths: Sequence[str]) -> Levels | None:
     return scaling.shared_levels([each for each in ranges if each])
 
 
-def value_range(path: str) -> Any:
+def value_range(path: str) -> Levels | None:
     with _opened(path) as reader:
         return scaling.value_range(reader.read(0, None)[0].bands)
 

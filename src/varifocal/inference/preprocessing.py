@@ -84,25 +84,20 @@ def resized(pixels: ndarray, size: tuple[int, int]) -> ndarray:
     return cv2.resize(pixels, size)
 
 
-def normalised(pixels: ndarray, settings: Preprocessing, tones: ndarray | None = None) -> ndarray:
-    """`tones` is [256, 3], and replaces each value on the way."""
-    if pixels.dtype != np.uint8:
-        return (pixels - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
-    if tones is None:
-        tones = np.arange(256)[:, None]
-    table = (tones - settings.mean) / np.array(settings.std)
-    return cv2.LUT(pixels, table.astype(np.float32)[None])
-
-
 def padded_shape(values: ndarray) -> tuple[int, int]:
     height, width = (side + -side % SIZE_MULTIPLE for side in values.shape[:2])
     return height, width
 
 
-def stacked(images: Sequence[ndarray]) -> ndarray:
-    """Normalised [H, W, 3] images as one channels-last batch, padded to the largest."""
+def to_batch(images: Sequence[ndarray], settings: Preprocessing) -> ndarray:
+    """[H, W, 3] images as one normalised [B, 3, H, W], channels last in memory and padded to the largest."""
     height, width = np.max([padded_shape(image) for image in images], axis=0)
     batch = np.zeros((len(images), height, width, 3), np.float32)
-    for target, image in zip(batch, images):
-        target[: image.shape[0], : image.shape[1]] = image
+    table = ((np.arange(256).reshape(1, 256, 1) - settings.mean) / settings.std).astype(np.float32)
+    for padded, image in zip(batch, images):
+        target = padded[: image.shape[0], : image.shape[1]]
+        if image.dtype == np.uint8:
+            cv2.LUT(image, table, dst=target)
+        else:
+            target[:] = (image - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
     return batch.transpose(0, 3, 1, 2)

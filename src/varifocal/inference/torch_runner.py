@@ -21,7 +21,7 @@ from varifocal.inference.card import (
 )
 from varifocal.inference.detector import Detector, Found
 from varifocal.inference.folding import folded
-from varifocal.inference.preprocessing import Prepared, normalised, stacked
+from varifocal.inference.preprocessing import Prepared, to_batch
 from varifocal.models.contract import DetectionModel, Predictions, check_is_model, evaluating
 
 CPU_BATCH_PIXELS = 700_000
@@ -65,7 +65,7 @@ class TorchRunner:
             return folded(self.network)
 
     def images(self, batch: Sequence[Prepared], card: Card) -> Tensor:
-        images = stacked([normalised(image.pixels, card.preprocessing) for image in batch])
+        images = to_batch([image.pixels for image in batch], card.preprocessing)
         return torch.from_numpy(images).to(next(self.network.parameters()))
 
     def detect(self, images: Tensor, min_score: float, top_k: int) -> Predictions:
