@@ -14,6 +14,7 @@ CELL = 6  # pixels on a side of the cells in which detail is compared
 MIN_FIT = 0.75  # correlation, once aligned
 MIN_CELL_CORRELATION = 0.7
 NOISE = 0.5  # variance, in grey levels, that keeps two blank cells from agreeing
+IMAGE_NOISE = 0.01  # the same for whole images, whose detail may be faint and in one place
 SAME_OBJECT_IOU = 0.4
 SAME_PIXELS = 3  # grey levels
 UNMOVED = 0.12  # the most that any entry of the transform differs from the identity's
@@ -63,7 +64,7 @@ class Overlay:
             return 0.0, 0.0
         shared, one_energy, other_energy = products.reshape(-1, 3)[covered].T
         by_cell = shared / np.sqrt((one_energy + NOISE) * (other_energy + NOISE))
-        overall = shared.mean() / np.sqrt((one_energy.mean() + NOISE) * (other_energy.mean() + NOISE))
+        overall = shared.mean() / np.sqrt((one_energy.mean() + IMAGE_NOISE) * (other_energy.mean() + IMAGE_NOISE))
         return float(overall), float((by_cell >= MIN_CELL_CORRELATION).mean())
 
     def compare_objects(self) -> tuple[int, int]:

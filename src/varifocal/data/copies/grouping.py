@@ -10,11 +10,14 @@ from numpy import ndarray
 
 from varifocal.console import progress_bar
 from varifocal.data.copies.alignment import Overlay, Sample, align
-from varifocal.data.copies.candidates import Candidates, find_candidates, transform_of
+from varifocal.data.copies.candidates import Candidates, find_candidates
+from varifocal.data.copies.descriptors import is_flipped, transform_of
 from varifocal.records import Split
 
 MIN_AGREEING_CELLS = 0.6  # for one scene
 MIN_DETAIL_CORRELATION = 0.75  # for pictures whose detail is in a few places
+MIN_STILL_CORRELATION = 0.4  # the same, where each object has only shifted a little
+TWO_OBJECTS = 4  # boxes, as those of both images count
 FIXED_CAMERA_SHARE = 0.25  # a scene that holds more of the images is the task itself, and is told apart by its objects
 MAX_FAILURES = 2  # of an image's candidates, best first, before the rest are passed over
 MAX_FRAME_GAP = 30  # between the numbers in two frames' names
@@ -59,11 +62,11 @@ def group_copies(split: Split, thumbnails: ndarray) -> ndarray:
     groups = Groups(len(split))
     _join_in_rounds(groups, images, thumbnails, judge.same_scene)
 
-    roots = groups.roots()
-    fixed_camera = np.bincount(roots)[roots] > FIXED_CAMERA_SHARE * len(split)
-    images = images[fixed_camera[images]]
-    groups.separate(images.tolist())
-    _join_in_rounds(groups, images, thumbnails, judge.same_moment)
+    scenes = groups.roots()
+    for scene in np.flatnonzero(np.bincount(scenes) > FIXED_CAMERA_SHARE * len(split)):
+        frames = images[scenes[images] == scene]
+        groups.separate(frames.tolist())
+        _join_in_rounds(groups, frames, thumbnails, judge.same_moment)
 
     _join_identical(groups, split, thumbnails)
     _join_by_source_name(groups, split.paths)
@@ -118,6 +121,8 @@ class _Judge:
         self.thumbnails = thumbnails
 
     def same_scene(self, first: int, second: int, view: int) -> bool:
+        if not is_flipped(view) and self._same_view(first, second):
+            return True
         overlay = self._overlay(first, second, view)
         if overlay is None:
             return False
@@ -128,7 +133,7 @@ class _Judge:
             return False
         # On a plain background, any lone object can be moved onto another of its shape.
         matched, changed = overlay.compare_objects()
-        return not changed and (matched >= 4 or overlay.is_unmoved())
+        return not changed and (matched >= TWO_OBJECTS or overlay.is_unmoved())
 
     def same_moment(self, first: int, second: int, view: int) -> bool:
         """For two images of one scene: whether its objects are where they were."""
@@ -139,6 +144,17 @@ class _Judge:
         if self._are_neighbouring_frames(first, second):
             return changed <= matched
         return not changed
+
+    def _same_view(self, first: int, second: int) -> bool:
+        """Whether the camera stood still. Aligning would follow large objects that move, and lose the background."""
+        overlay = Overlay(self._sample(first), self._sample(second), np.eye(3))
+        correlation, agreeing_cells = overlay.compare_detail()
+        if agreeing_cells >= MIN_AGREEING_CELLS:
+            return True
+        if correlation < MIN_STILL_CORRELATION:
+            return False
+        matched, changed = overlay.compare_objects()
+        return not changed and matched >= TWO_OBJECTS
 
     def _are_neighbouring_frames(self, first: int, second: int) -> bool:
         name, number = _frame_name(self.split.paths[first])
