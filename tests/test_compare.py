@@ -1,5 +1,6 @@
 import json
 import math
+import shlex
 
 import pytest
 from helpers import TINY, write
@@ -20,9 +21,10 @@ def test_p_values_match_students_distribution():
 
 def test_the_table_says_what_is_within_the_noise():
     scores = {"far": [0.30, 0.31, 0.32], "top": [0.50, 0.51, 0.52], "near": [0.48, 0.50, 0.52]}
-    others = {"split": "val", "AP50": 1, "AP75": 1, "score_iou_correlation": None}
+    others = {"split": "val", "AP50": 1, "AP75": 1, "AP_lost_to_ranking": 0.25, "score_iou_correlation": None}
     top, near, far = table([{"name": k, "AP": v} | others for k in scores for v in scores[k]]).splitlines()[2:]
-    assert "51.0 ± 1.0" in top and "-1.0, within the noise" in near and "-20.0, worse" in far
+    assert "51.0 ± 1.0" in top and "25.0 ± 0.0" in top
+    assert "-1.0, within the noise" in near and "-20.0, worse" in far
 
 
 def test_combinations_get_equal_steps_and_an_interrupted_comparison_resumes(shapes, tmp_path, monkeypatch):
@@ -47,6 +49,34 @@ def test_combinations_get_equal_steps_and_an_interrupted_comparison_resumes(shap
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="steps from 3 to None"):
         varifocal.compare(shapes, out=tmp_path, **options | {"steps": None, "models": "vfnet"})
+
+
+def test_any_setting_can_be_varied_and_earlier_runs_stay_in_the_results(shapes, tmp_path, run):
+    options = shlex.split("--seeds 1 --steps 1 --backbone test_resnet --no-pretrained --size 96 --width 16")
+    status, text = run("compare", shapes, "--out", tmp_path, "--vary", "gamma=0,2", *options)
+    assert status == 0 and "AP lost to ranking" in text
+    results = varifocal.compare(shapes, out=tmp_path, vary={"gamma": [2, 0.5]}, split="test", seeds=1, steps=1, **TINY)
+    assert [(each["gamma"], each["split"]) for each in results] == [(0, "test"), (2, "test"), (0.5, "test")]
+    assert (tmp_path / "results.md").read_text("utf-8").count("gamma=") == 3
+    trained_with = [varifocal.load(folder).network.architecture.options["gamma"] for folder in tmp_path.glob("runs/*")]
+    assert sorted(trained_with) == [0, 0.5, 2]
+
+
+@pytest.mark.parametrize(
+    "vary, message",
+    [
+        ("gama=1,2", "no setting 'gama'"),
+        ("gamma", "gamma=A,B,C"),
+        ("gamma=1,two", "gamma"),
+        ("lr=0.1,-1", "lr must be above 0"),
+        ("seed=1,2", "use --seeds"),
+        ("size=64,128", "both set and varied"),
+    ],
+)
+def test_a_mistaken_vary_is_refused(shapes, tmp_path, vary, message):
+    with pytest.raises(ValueError, match=message):
+        varifocal.compare(shapes, out=tmp_path, vary=vary, **TINY)
+    assert not any(tmp_path.iterdir())
 
 
 def test_mistakes_are_refused_before_any_training(shapes, tmp_path):

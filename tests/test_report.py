@@ -10,10 +10,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import write
+from PIL import Image
 
 import varifocal
 from varifocal.evaluation.evaluate import run_evaluation
 from varifocal.evaluation.scored import Scored
+from varifocal.report.charts import confusion
 from varifocal.report.inside import look_inside
 from varifocal.report.suspects import find_suspects
 
@@ -39,6 +41,48 @@ def test_names_stay_text(page):
     with page.with_name("report-suspects.csv").open(encoding="utf-8-sig") as file:
         cells = [cell for row in csv.reader(file) for cell in row]
     assert {NAMES[0], f"'{NAMES[2]}"} < set(cells) and not any(cell.startswith("=") for cell in cells)
+
+
+def test_suspects_cover_the_training_split_with_copies_counted_once_and_no_absolute_path(trained, tmp_path):
+    data = shutil.copytree(trained / "data", tmp_path / "data")
+    for path in data.glob("*/*/*"):
+        if int(path.stem) >= 10:
+            path.unlink()
+    write(data / "labels/train/0001.txt", "")
+    for name in "copy", "again":
+        Image.open(data / "images/train/0001.jpg").save(data / f"images/train/{name}.png")
+        write(data / f"labels/train/{name}.txt", "")
+    varifocal.evaluate(trained, data, report=tmp_path / "report.html")
+    table = (tmp_path / "report-suspects.csv").read_text("utf-8-sig")
+    rows = [row for row in csv.DictReader(table.splitlines()) if re.search("train/(0001|copy|again)", row["in_image"])]
+    strongest = [row for row in rows if row["detected"] == rows[0]["detected"]]
+    assert len({row["in_image"] for row in strongest}) == 1
+    assert [rows[0][name] for name in ("fault", "split", "copies")] == ["no label", "train", "2"]
+    assert tmp_path.name not in table + (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_only_an_unchanged_report_of_evaluate_is_replaced(shapes, trained, tmp_path):
+    results = write(tmp_path / "results.json", "[]")
+    for _ in range(2):
+        varifocal.evaluate(results, shapes, report=tmp_path / "a.html")
+    write(tmp_path / "a-suspects.csv", "ticked off")
+    write(tmp_path / "b-suspects.csv", "mine")
+    for report in tmp_path / "a.html", tmp_path / "b.html", trained / "report.html":
+        with pytest.raises(FileExistsError):
+            varifocal.evaluate(results, shapes, report=report)
+    assert (tmp_path / "a-suspects.csv").read_text() == "ticked off" and not (tmp_path / "b.html").exists()
+
+
+def test_the_confusion_matrix(shapes):
+    split = varifocal.load_dataset(shapes).splits["train"].subset([0, 1, 2, 3])
+    split = replace(split, labels=np.arange(len(split.boxes)) % 2)
+    scores = np.full(len(split.boxes), 0.8)
+    found = Scored(split.box_images(), split.boxes.copy(), scores, split.labels.copy(), scores)
+    found.labels[0] = 1
+    found.boxes[1] += 500
+    counts = [[count for count, _ in row] for row in confusion(split, ["a", "b"], found)["rows"]]
+    first, second = np.bincount(split.labels)
+    assert counts == [[first - 1, 1, 0], [0, second - 1, 1], [0, 1, 0]]
 
 
 def test_opens_in_chromium_without_errors_or_requests(page, trained, tmp_path):

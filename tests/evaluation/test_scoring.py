@@ -9,9 +9,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import varifocal
-from varifocal.evaluation.calibration import at_thresholds, best_threshold, calibrate
+from varifocal.evaluation.calibration import calibrate
 from varifocal.evaluation.evaluate import run_evaluation
 from varifocal.evaluation.matching import EXCUSED, match
+from varifocal.evaluation.thresholds import at_thresholds, best_threshold
 
 TWELVE = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 

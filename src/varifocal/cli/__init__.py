@@ -12,7 +12,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 import varifocal
-from varifocal.cli import data, info, models, prediction, scoring, training
+from varifocal.cli import comparison, data, info, models, prediction, scoring, training
 
 app = typer.Typer(
     help="Train, score and ship object detectors.",
@@ -32,7 +32,7 @@ class Command(TyperCommand):
 
 app.command(cls=Command)(training.demo)
 app.command(cls=Command)(training.train)
-app.command(cls=Command)(training.compare)
+app.command(cls=Command)(comparison.compare)
 app.command(cls=Command)(scoring.evaluate)
 app.command(cls=Command)(prediction.predict)
 app.command(cls=Command)(info.info)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import varifocal
-from varifocal.cli.arguments import Data, Datasets, Device, Format
+from varifocal.cli.arguments import Datasets, Device, Format
 from varifocal.cli.settings import Config, with_settings
 from varifocal.cli.tables import print_figures
 
@@ -55,24 +55,3 @@ def train(
         print_figures(json.loads((out / "metrics.json").read_bytes())["best"] | {"split": "val"})
         see_report = f"; see {out / 'report.html'}" if report else ""
         print(f"\nThe model is {out / 'model.safetensors'}{see_report}")
-
-
-@with_settings
-def compare(
-    data: Data,
-    out: Annotated[Path, Option(help="The comparison's folder. Runs that it holds are continued.")],
-    models: Annotated[str, Option(metavar="A,B", help="Those of --model.")] = "",
-    losses: Annotated[str, Option(metavar="X,Y", help="Those of --loss. [default: each model's own]")] = "",
-    switches: Annotated[str, Option(metavar="star,refine", help="Try these on and off.")] = "",
-    seeds: Annotated[int, Option(help="Runs of each combination.")] = 3,
-    split: Annotated[str | None, Option(help="The split to score. [default: val]")] = None,
-    report: Annotated[bool, Option(help="Write each run's report.html.")] = False,
-    config: Config = None,
-    device: Device = None,
-    **options: Any,
-) -> None:
-    """Train models or losses on equal terms, and rank them."""
-    chosen: dict[str, Any] = {"models": models, "losses": losses, "switches": switches, "seeds": seeds}
-    varifocal.compare(data, out=out, split=split, report=report, config=config, device=device, **chosen, **options)
-    if os.environ.get("RANK", "0") == "0":
-        print((out / "results.md").read_text("utf-8"), f"See {out / 'results.png'}", sep="\n")

@@ -2,16 +2,23 @@
 
 import hashlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy import ndarray
 
 from varifocal.data.copies.thumbnails import has_pictures, read_thumbnails
-from varifocal.data.leaks import BAD_LEAK, RESPLIT_ADVICE, concatenate, describe_leak, find_groups
+from varifocal.data.leaks import (
+    RESPLIT_ADVICE,
+    concatenate,
+    describe_leak,
+    file_digest,
+    find_groups,
+    leaked_images,
+    leaks_badly,
+)
 from varifocal.data.memory import ImageMemory
 from varifocal.records import CROWD, ORDINARY, SPLITS, DataError, Dataset, Split
 
@@ -25,7 +32,13 @@ class TrainingSplits:
     train: Split
     val: Split
     memory: ImageMemory | None  # `None` only in a run that version 1 began
-    groups: ndarray | None = None  # of near-copies, for train's images and then val's; `None` in a resumed run
+
+    @property
+    def near_copies(self) -> frozenset[str] | None:
+        """The paths of the validation images that have a near-copy in train."""
+        if self.memory is None:
+            return None
+        return frozenset(self.val.paths[image] for image in self.memory.leaked)
 
 
 def split_for_training(dataset: Dataset) -> TrainingSplits:
@@ -41,19 +54,21 @@ def split_for_training(dataset: Dataset) -> TrainingSplits:
     thumbnails = read_thumbnails(pool.paths)
     if _labelled(pool).sum() < 2:
         dataset.notes.append(f"{reason}, and with one labelled image none can be held out: AP is on the training data")
-        return TrainingSplits(pool, pool, ImageMemory.of(pool, thumbnails, NONE, NONE))
+        return TrainingSplits(pool, pool, ImageMemory.of(pool, thumbnails, leaked=range(len(pool))))
 
     groups = find_groups(pool, thumbnails)
     held = _hold_out(pool, groups)
     rest = np.delete(np.arange(len(pool)), held)
     note = f"{reason}, so {len(held)} of {len(pool)} images are held out by a fixed shuffle"
-    if leaked := np.isin(groups[held], groups[rest]).sum():
-        note += f"; one group of near-copies is too large to keep whole, and {describe_leak('val', leaked, len(held))}"
+    leaked = np.flatnonzero(np.isin(groups[held], groups[rest]))
+    if len(leaked):
+        note += "; one group of near-copies is too large to keep whole, and "
+        note += describe_leak("val", len(leaked), len(held))
     elif copies := (np.bincount(groups)[groups] > 1).sum():
         note += f"; {copies} images have near-copies, and each group of them is on one side"
     dataset.notes.append(note)
-    memory = ImageMemory.of(pool, thumbnails, held, NONE)
-    return TrainingSplits(pool.subset(rest), pool.subset(held), memory, groups[np.concatenate([rest, held])])
+    memory = ImageMemory.of(pool, thumbnails, held_out=held, leaked=leaked)
+    return TrainingSplits(pool.subset(rest), pool.subset(held), memory)
 
 
 def resume_splits(dataset: Dataset, memory: ImageMemory | None) -> TrainingSplits:
@@ -126,9 +141,9 @@ def _own_validation(dataset: Dataset, pool: Split) -> tuple[Split | None, ndarra
         val_by_length[os.path.getsize(path)].append(path)
     lengths = [os.path.getsize(path) for path in pool.paths]
     # Only files of equal length are read.
-    val_digests = {_digest(path) for length in set(lengths) for path in val_by_length.get(length, ())}
+    val_digests = {file_digest(path) for length in set(lengths) for path in val_by_length.get(length, ())}
     is_repeated = [
-        length in val_by_length and _digest(path) in val_digests for path, length in zip(pool.paths, lengths)
+        length in val_by_length and file_digest(path) in val_digests for path, length in zip(pool.paths, lengths)
     ]
     repeated = np.flatnonzero(is_repeated)
     if not np.delete(_labelled(pool), repeated).any():
@@ -141,13 +156,12 @@ def _with_own_validation(dataset: Dataset, pool: Split, val: Split, repeated: nd
         dataset.notes.append(f"{len(repeated)} training images are also in val, and are not trained on")
     train = _without(pool, repeated)
     thumbnails = read_thumbnails(pool.paths + val.paths)
-    memory = ImageMemory.of(pool, thumbnails[: len(pool)], NONE, repeated)
-    groups = find_groups(concatenate([train, val]), np.delete(thumbnails, repeated, axis=0))
-    leaked = int((groups[len(train) :] < len(train)).sum())
-    dataset.notes.append(describe_leak("val", leaked, len(val)))
-    if leaked >= BAD_LEAK * len(val):
+    leaked = leaked_images(train, val, np.delete(thumbnails, repeated, axis=0))
+    dataset.notes.append(describe_leak("val", len(leaked), len(val)))
+    if leaks_badly(len(leaked), len(val)):
         dataset.notes.append(RESPLIT_ADVICE)
-    return TrainingSplits(train, val, memory, groups)
+    memory = ImageMemory.of(pool, thumbnails[: len(pool)], left_out=repeated, leaked=leaked)
+    return TrainingSplits(train, val, memory)
 
 
 def _hold_out(pool: Split, groups: ndarray) -> ndarray:
@@ -165,31 +179,45 @@ def _hold_out(pool: Split, groups: ndarray) -> ndarray:
 
 
 def _take_groups(split: Split, groups: ndarray, wanted: int) -> ndarray:
-    """About `wanted` images, in whole groups, with labelled images both among them and among the rest; or none.
+    """About `wanted` images, in whole groups, with labelled images both among them and among the rest; or none."""
+    shuffled = _shuffled_groups(split, groups)
+    is_labelled = _labelled(split)
+    labelled = [images for images in shuffled if is_labelled[images].any()]
+    if len(labelled) < 2:
+        return NONE
+    kept_for_training = max(reversed(labelled), key=len)
+    labelled.remove(kept_for_training)
+    boxes_left = Counter(split.labels.tolist())
 
-    Groups are taken in the order of their fingerprints, which is the same for every seed and order of the files.
-    """
+    def boxes_in(images: list[int]) -> Counter[int]:
+        return Counter(label for image in images for label in split.labels[split.rows(image)].tolist())
+
+    def can_be_spared(images: list[int]) -> bool:
+        """A class whose last examples are taken would never be learnt."""
+        return all(count < boxes_left[label] for label, count in boxes_in(images).items())
+
+    spare = list(filter(can_be_spared, labelled)) or labelled
+    first = min(spare, key=lambda images: max(len(images), wanted))  # the first that fits, or else the smallest
+    taken = list(first)
+    boxes_left.subtract(boxes_in(first))
+    for images in shuffled:
+        if images is first or images is kept_for_training:
+            continue
+        comes_closer = len(taken) + len(images) / 2 < wanted
+        if comes_closer and can_be_spared(images):
+            taken += images
+            boxes_left.subtract(boxes_in(images))
+    return np.sort(taken)
+
+
+def _shuffled_groups(split: Split, groups: ndarray) -> list[list[int]]:
+    """Each group's images. The groups' order is the same for every seed, and for every order of the files."""
     marks = fingerprints(split)
     members = defaultdict(list)
     for image in np.argsort(marks, kind="stable").tolist():
         members[groups[image]].append(image)
     # A large group tends to have a small least fingerprint. Read backwards, that favours none.
-    shuffled = sorted(members.values(), key=lambda images: marks[images[0]][::-1])
-    is_labelled = _labelled(split)
-    labelled = [images for images in shuffled if is_labelled[images].any()]
-    if len(labelled) < 2:
-        return NONE
-
-    kept_for_training = max(reversed(labelled), key=len)
-    labelled.remove(kept_for_training)
-    fitting = [images for images in labelled if len(images) <= wanted]
-    first = fitting[0] if fitting else min(labelled, key=len)
-    taken = list(first)
-    for images in shuffled:
-        comes_closer = len(taken) + len(images) / 2 < wanted
-        if comes_closer and images is not first and images is not kept_for_training:
-            taken += images
-    return np.sort(taken)
+    return sorted(members.values(), key=lambda images: marks[images[0]][::-1])
 
 
 def _version_1_hold_out(pool: Split) -> ndarray:
@@ -210,13 +238,3 @@ def _labelled(split: Split) -> ndarray:
 
 def _without(split: Split, images: ndarray) -> Split:
     return split.subset(np.delete(np.arange(len(split)), images))
-
-
-def _digest(path: str) -> bytes:
-    return hashlib.sha256(Path(path).read_bytes()).digest()
-
-
-def hold_out(split: Split) -> tuple[Split, Split]:
-    """The rest, and a fifth, image by image."""
-    held = _version_1_hold_out(split)
-    return _without(split, held), split.subset(held)

@@ -1,6 +1,6 @@
 """Validation and test images that have a near-copy among those that a model learns from."""
 
-import filecmp
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -37,7 +37,7 @@ def find_leaks(dataset: Dataset) -> Leaks:
     leaked = [image for image, first in enumerate(groups.tolist()) if names[first] != names[image]]
     for image in leaked:
         first = groups[image]
-        if filecmp.cmp(whole.paths[image], whole.paths[first], shallow=False):
+        if file_digest(whole.paths[image]) == file_digest(whole.paths[first]):
             kind = "image in two splits"
             message = f"it is in {names[image]}, and in {names[first]} as {whole.paths[first]}"
         else:
@@ -48,15 +48,25 @@ def find_leaks(dataset: Dataset) -> Leaks:
         if name != "train" and "train" in splits:
             leaks.counts[name] = sum(names[image] == name and names[groups[image]] == "train" for image in leaked)
             leaks.notes.append(describe_leak(name, leaks.counts[name], len(split)))
-    if any(count >= BAD_LEAK * len(splits[name]) for name, count in leaks.counts.items()):
+    if any(leaks_badly(count, len(splits[name])) for name, count in leaks.counts.items()):
         leaks.notes.append(RESPLIT_ADVICE)
     return leaks
+
+
+def leaked_images(train: Split, other: Split, thumbnails: ndarray) -> ndarray:
+    """The indices of the images in `other` with a near-copy in `train`. The thumbnails are of both, train's first."""
+    groups = find_groups(concatenate([train, other]), thumbnails)
+    return np.flatnonzero(groups[len(train) :] < len(train))
+
+
+def leaks_badly(count: int, total: int) -> bool:
+    return count >= BAD_LEAK * total
 
 
 def describe_leak(name: str, count: int, total: int) -> str:
     if count == 0:
         return f"no {name} image has a near-copy in train"
-    if count < BAD_LEAK * total:
+    if not leaks_badly(count, total):
         return f"{count} of {total} {name} images have a near-copy in train"
     return f"{count} of {total} {name} images have a near-copy in train, so AP on {name} may be too high"
 
@@ -68,12 +78,16 @@ def find_groups(split: Split, thumbnails: ndarray) -> ndarray:
     return group_copies(split, thumbnails)
 
 
-def identical_files(paths: Sequence[str], groups: ndarray) -> list[list[int]]:
+def file_digest(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _identical_files(paths: Sequence[str], groups: ndarray) -> list[list[int]]:
     """The sets of two or more images whose files have the same bytes. Only files within one group are read."""
     by_contents = defaultdict(list)
     for image in np.flatnonzero(np.bincount(groups)[groups] > 1).tolist():
-        with open(paths[image], "rb") as file:
-            by_contents[hash(file.read())].append(image)
+        by_contents[file_digest(paths[image])].append(image)
     return [images for images in by_contents.values() if len(images) > 1]
 
 
@@ -92,7 +106,7 @@ def concatenate(splits: Sequence[Split]) -> Split:
 
 def _within_one_split(split: Split, groups: ndarray) -> Leaks:
     leaks = Leaks()
-    for first, *others in identical_files(split.paths, groups):
+    for first, *others in _identical_files(split.paths, groups):
         for image in others:
             leaks.problems.append(Problem("repeated image", split.paths[image], f"the same as {split.paths[first]}"))
     sizes = np.bincount(groups)

@@ -1,12 +1,13 @@
 """A model's memory of the images that it was trained on, and of those that were held out."""
 
 import base64
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import shrink
+from varifocal.data.copies.thumbnails import read_thumbnails, shrink
 from varifocal.records import Split
 
 GRID = 6
@@ -24,9 +25,10 @@ class ImageMemory:
     of the training split as it was loaded, which lets a resumed run take the same images.
     """
 
-    marks: str  # Base64
+    marks: str = field(repr=False)  # Base64
     held_out: list[int] = field(default_factory=list)  # those used for validation
     left_out: list[int] = field(default_factory=list)  # those not trained on, as the validation split has them too
+    leaked: list[int] = field(default_factory=list)  # the validation images, in their order, with a near-copy in train
 
     def __post_init__(self) -> None:
         count = len(self._array())
@@ -34,8 +36,17 @@ class ImageMemory:
             raise ValueError("the memory of the training images is damaged")
 
     @classmethod
-    def of(cls, split: Split, thumbnails: ndarray, held_out: ndarray, left_out: ndarray) -> ImageMemory:
-        return cls(_encode(marks_of(split, thumbnails)), held_out.tolist(), left_out.tolist())
+    def of(
+        cls,
+        split: Split,
+        thumbnails: ndarray,
+        *,
+        held_out: Iterable[int] = (),
+        left_out: Iterable[int] = (),
+        leaked: Iterable[int] = (),
+    ) -> ImageMemory:
+        marks = _encode(marks_of(split, thumbnails))
+        return cls(marks, list(map(int, held_out)), list(map(int, left_out)), list(map(int, leaked)))
 
     @property
     def trained_count(self) -> int:
@@ -48,6 +59,18 @@ class ImageMemory:
         own = set(map(bytes, self._array()[self._trained()]))
         inherited = [mark for mark in earlier._array()[earlier._trained()] if bytes(mark) not in own]
         return replace(self, marks=_encode(np.vstack([self._array(), *inherited])))
+
+    def find_held_out(self, pool: Split) -> ndarray:
+        """The indices of the images in `pool` that were held out."""
+        if self.held_out and max(self.held_out) < len(
+            pool
+        ):  # they are usually where they were, and then no other need be decoded
+            same_places = pool.subset(self.held_out)
+            marks = marks_of(same_places, read_thumbnails(same_places.paths))
+            if np.array_equal(marks, self._array()[self.held_out]):
+                return np.array(self.held_out)
+        _, held_out = self.recognise(pool, read_thumbnails(pool.paths))
+        return np.flatnonzero(held_out)
 
     def recognise(self, split: Split, thumbnails: ndarray) -> tuple[ndarray, ndarray]:
         """For each image, whether it was trained on, and whether it was held out."""

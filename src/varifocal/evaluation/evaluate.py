@@ -1,84 +1,148 @@
-"""Scoring a model, or any detector's results file, on one split."""
+"""Scoring a model, or detections that were made elsewhere, on one split."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from varifocal.console import progress_bar, say
 from varifocal.data import load_dataset
-from varifocal.data.checks import has_pictures
-from varifocal.data.holdout import fingerprints
+from varifocal.data.copies.thumbnails import has_pictures
 from varifocal.data.names import listed, split_named
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
-from varifocal.evaluation.calibration import at_thresholds
-from varifocal.evaluation.results_file import from_results
+from varifocal.evaluation.leakage import find_seen, leak_figures
+from varifocal.evaluation.pairing import merge_classes, pair_with_labels
+from varifocal.evaluation.results import DetectionsByImage, Results, gather_results, read_results
 from varifocal.evaluation.scored import Scored, detection_limit
+from varifocal.evaluation.selection import select_images
+from varifocal.evaluation.thresholds import at_thresholds
+from varifocal.inference.card import CANDIDATES_PER_OBJECT, DEFAULT_THRESHOLD
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import Model, load
-from varifocal.records import ORDINARY, DataError, Dataset, Split
+from varifocal.records import DataError, DataPaths, Dataset, Split
 
 
 @dataclass(frozen=True)
 class Evaluation:
     split: Split
-    classes: list[str]  # the data's, then those that only the model has
+    classes: list[str]  # the data's, then those that only the detections have
     found: Scored
     figures: dict[str, Any]
-    detector: Detector | None
+    detector: Detector | None = None
+    thresholds: ndarray | None = None  # for each class; results have none unless one was asked for
+    train: Split | None = None  # the data's training images, where they are not the ones scored
+    root: Path | None = None  # the data's folder
 
 
-def run_evaluation(model: Model, data: str | os.PathLike[str], split: str | None, device: str | None) -> Evaluation:
+def run_evaluation(
+    model: Model | DetectionsByImage,
+    data: DataPaths,
+    split: str | None = None,
+    device: str | None = None,
+    *,
+    format: str | None = None,
+    threshold: float | None = None,
+) -> Evaluation:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be from 0 to 1, not {threshold}")
     wanted = split and (split_named(split, alone=True) or split)
-    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".json":
-        dataset = load_dataset(data, with_test=wanted == "test", for_results=True)
-        name, part = _choose(dataset, wanted, [])
-        found = from_results(Path(model), part)
-        figures = coco_figures(run_coco(part, len(dataset.classes), found), dataset.classes)
-        return Evaluation(part, dataset.classes, found, figures | {"split": name, "images": len(part)}, None)
+    if isinstance(model, Mapping):
+        results = gather_results(model)
+    elif isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".json":
+        results = read_results(Path(model))
+    else:
+        detector = load(model, device=device)
+        dataset = load_dataset(data, format=format, with_test=wanted == "test")
+        return _evaluate_detector(detector, dataset, wanted, threshold)
+    return _evaluate_results(results, load_dataset(data, format=format, for_results=True), wanted, threshold)
 
-    detector, dataset = load(model, device=device), load_dataset(data, with_test=wanted == "test")
-    if not all(map(has_pictures, dataset.splits.values())):
-        raise DataError(f"{data}: {dataset.problems[-1].message}")
-    name, part = _choose(dataset, wanted, detector.card.held_out)
+
+def with_leaks(evaluation: Evaluation) -> Evaluation:
+    """With the counts of the images that the model has as good as seen, and the AP without them."""
+    split = evaluation.split
+    if not has_pictures(split):
+        return evaluation
+    memory = evaluation.detector.card.memory if evaluation.detector else None
+    near_copies, trained_on = find_seen(split, evaluation.train, memory)
+    leaks = leak_figures(split, evaluation.classes, evaluation.found, near_copies, trained_on)
+    return replace(evaluation, figures=evaluation.figures | leaks)
+
+
+def _evaluate_results(results: Results, dataset: Dataset, wanted: str | None, threshold: float | None) -> Evaluation:
+    name, split, train = select_images(dataset, wanted)
     for remark in dataset.remarks():
         say(remark)
-    if unknown := [title for title in dataset.classes if title not in detector.classes]:
+    classes, found = pair_with_labels(results, dataset, name, split)
+    thresholds = None if threshold is None else np.full(len(classes), threshold)
+    figures = _figures(name, split, classes, found, thresholds)
+    return Evaluation(split, classes, found, figures, None, thresholds, train, dataset.root)
+
+
+def _evaluate_detector(detector: Detector, dataset: Dataset, wanted: str | None, threshold: float | None) -> Evaluation:
+    if not all(map(has_pictures, dataset.splits.values())):
+        raise DataError("; ".join([f"{dataset.root}: a model needs the images", *dataset.remarks()]))
+    name, split, train = select_images(dataset, wanted, detector.card)
+    for remark in dataset.remarks():
+        say(remark)
+    known = set(detector.classes)
+    if unknown := [title for title in dataset.classes if title not in known]:
         if len(unknown) == len(dataset.classes):
             raise DataError(
-                f"{data}: none of its classes ({listed(unknown)}) is the model's ({listed(detector.classes)})"
+                f"{dataset.root}: none of its classes ({listed(unknown)}) is the model's ({listed(detector.classes)})"
             )
         say(f"the model does not know {listed(unknown)}, so it scores 0 there")
-    return score_detector(detector, dataset.classes, part, name)
+    evaluation = score_detector(detector, dataset.classes, split, name, threshold)
+    return replace(evaluation, train=train, root=dataset.root)
 
 
-def score_detector(detector: Detector, classes: list[str], split: Split, name: str) -> Evaluation:
+def score_detector(
+    detector: Detector, classes: list[str], split: Split, name: str, threshold: float | None = None
+) -> Evaluation:
     by_image = {}
     with progress_bar() as bar:
         task = bar.add_task("Evaluating", total=len(split), note="")
-        for image, each in detect(detector, split):
-            by_image[image] = each
+        for image, found in detect(detector, split):
+            by_image[image] = found
             bar.advance(task)
+    return score_detections(detector, classes, split, name, by_image, threshold)
+
+
+def score_detections(
+    detector: Detector,
+    classes: list[str],
+    split: Split,
+    name: str,
+    by_image: dict[int, Detections],
+    threshold: float | None = None,
+) -> Evaluation:
+    """Score the images for which `detect` has given something."""
     split, found = readable(split, by_image)
-    kept = found.scores >= detector.card.thresholds()[found.labels]
-    classes = list(dict.fromkeys([*classes, *detector.classes]))
-    found = found._replace(labels=np.array([classes.index(title) for title in detector.classes])[found.labels])
-    figures = coco_figures(run_coco(split, len(classes), found), classes) | at_thresholds(split, found.where(kept))
-    return Evaluation(split, classes, found, figures | {"split": name, "images": len(split)}, detector)
+    classes, labels = merge_classes(classes, detector.classes)
+    found = found._replace(labels=labels[found.labels])
+    thresholds = np.full(len(classes), DEFAULT_THRESHOLD)
+    thresholds[labels] = detector.card.thresholds(threshold)
+    return Evaluation(split, classes, found, _figures(name, split, classes, found, thresholds), detector, thresholds)
+
+
+def _figures(name: str, split: Split, classes: list[str], found: Scored, thresholds: ndarray | None) -> dict[str, Any]:
+    figures = coco_figures(run_coco(split, len(classes), found), classes)
+    if thresholds is not None:
+        figures |= at_thresholds(split, found.above(thresholds))
+    return figures | {"split": name, "images": len(split)}
 
 
 def with_limit(detector: Detector, limit: int) -> Detector:
+    """The detector, with room for at least `limit` detections in an image."""
     settings = detector.card.suppression
-    raised = replace(settings, max_detections=limit, per_level=max(settings.per_level, 10 * limit))
-    return (
-        replace(detector, card=replace(detector.card, suppression=raised))
-        if limit > settings.max_detections
-        else detector
-    )
+    if limit <= settings.max_detections:
+        return detector
+    raised = replace(settings, max_detections=limit, per_level=max(settings.per_level, CANDIDATES_PER_OBJECT * limit))
+    return replace(detector, card=replace(detector.card, suppression=raised))
 
 
 def detect(detector: Detector, split: Split) -> Iterator[tuple[int, Detections]]:
@@ -97,32 +161,5 @@ def detect(detector: Detector, split: Split) -> Iterator[tuple[int, Detections]]
 def readable(split: Split, by_image: dict[int, Detections]) -> tuple[Split, Scored]:
     if not by_image:
         raise DataError(f"none of the images to score can be read, such as {split.paths[0]}")
-    return split.subset(sorted(by_image)), Scored.of([by_image[image] for image in sorted(by_image)])
-
-
-def _choose(dataset: Dataset, wanted: str | None, held_out: list[str]) -> tuple[str, Split]:
-    name, split = _find(dataset, wanted, held_out)
-    if not (split.kinds == ORDINARY).any():
-        raise DataError(f"{dataset.root}: the {name} split has no labelled object, so there is nothing to score")
-    return name, split
-
-
-def _find(dataset: Dataset, wanted: str | None, held_out: list[str]) -> tuple[str, Split]:
-    splits = dataset.splits
-    if not splits:
-        raise DataError("; ".join([f"{dataset.root}: no image can be read", *dataset.remarks()]))
-    pool = splits.get("train") if dataset.has_splits else next(iter(splits.values()))
-    if held_out and pool and wanted in (None, "val"):
-        held = np.flatnonzero(np.isin(fingerprints(pool), held_out))
-        own_val = set(splits["val"].paths) - set(pool.paths) if "val" in splits else ()
-        if 2 * len(held) > len(held_out) and not own_val:
-            say(f"scoring the {len(held)} images that training held out")
-            return "val", pool.subset(held)
-    if pool and not dataset.has_splits and wanted in (None, "val"):
-        return ("all" if "train" in splits else next(iter(splits))), pool
-    if (name := wanted or "val") not in splits:
-        hint = "; choose one with --split" if wanted else "; choose train or test with --split"
-        raise DataError(
-            f"{dataset.root}: there is no {name} split{hint}" + (f" ({', '.join(splits)})" if wanted else "")
-        )
-    return name, splits[name]
+    images = sorted(by_image)
+    return split.subset(images), Scored.of([by_image[image] for image in images])

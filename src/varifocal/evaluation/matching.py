@@ -1,4 +1,4 @@
-"""Which detections are right, by COCO's rule at IoU 0.5, and how well they are placed."""
+"""Which detections are right, by COCO's rule at IoU 0.5."""
 
 import numpy as np
 from numpy import ndarray
@@ -7,7 +7,8 @@ from varifocal.evaluation.scored import Scored
 from varifocal.overlaps import Touching, areas, touching
 from varifocal.records import CROWD, ORDINARY, Split
 
-WRONG, EXCUSED = -1, -2  # the second is for one on a crowd or on a difficult object
+WRONG = -1
+EXCUSED = -2  # on a crowd, or on a difficult object
 MATCH_IOU = 0.5
 
 
@@ -17,31 +18,37 @@ def pairs_of(split: Split, found: Scored) -> tuple[Touching, ndarray]:
     return pairs, found.labels[pairs.first] == split.labels[pairs.second]
 
 
-def match(split: Split, found: Scored) -> ndarray:
-    """For each detection, the row of the box that it finds. The best score takes each box."""
-    (guesses, rows, shared, iou), same = pairs_of(split, found)
+def match(split: Split, found: Scored, *, any_class: bool = False) -> ndarray:
+    """For each detection, the row of the box that it finds, or `WRONG` or `EXCUSED`. The best score takes each box."""
+    pairs, same_class = pairs_of(split, found)
+    detections = pairs.first
+    rows = pairs.second
     kinds = split.kinds[rows]
-    overlap = np.where(kinds == CROWD, shared / np.maximum(areas(found.boxes)[guesses], 1e-12), iou)
-    close = np.flatnonzero(same & (overlap >= MATCH_IOU))
-    close = close[np.lexsort((rows[close], -(overlap + (kinds == ORDINARY))[close], guesses[close]))]
-    matches, taken = [WRONG] * len(found.scores), bytearray(len(split.boxes))
-    for guess, row, kind in zip(*(column[close].tolist() for column in (guesses, rows, kinds))):
-        if matches[guess] == WRONG and not taken[row]:
-            matches[guess] = row if kind == ORDINARY else EXCUSED
+    share_inside = pairs.intersections / np.maximum(areas(found.boxes)[detections], 1e-12)
+    overlap = np.where(kinds == CROWD, share_inside, pairs.ious)
+    close = np.flatnonzero((same_class | any_class) & (overlap >= MATCH_IOU))
+    # A detection prefers an ordinary box to any other, and then the one that it overlaps most.
+    preference = overlap + (kinds == ORDINARY)
+    close = close[np.lexsort((rows[close], -preference[close], detections[close]))]
+
+    matches = [WRONG] * len(found.scores)
+    taken = bytearray(len(split.boxes))
+    for detection, row, kind in zip(detections[close].tolist(), rows[close].tolist(), kinds[close].tolist()):
+        if matches[detection] == WRONG and not taken[row]:
+            matches[detection] = row if kind == ORDINARY else EXCUSED
             taken[row] = kind != CROWD  # only a crowd can be found again
     return np.array(matches, np.int64)
 
 
-def true_ious(split: Split, found: Scored) -> tuple[ndarray, ndarray]:
-    """The IoUs and scores of the detections that touch an object of their class."""
-    (pairs, same), best = pairs_of(split, found), np.zeros(len(found.scores))
-    np.maximum.at(best, pairs.first, pairs.ious * (same & (split.kinds[pairs.second] == ORDINARY)))
-    return best[best > 0.1], found.scores[best > 0.1]
+def judge(split: Split, found: Scored) -> tuple[Scored, ndarray]:
+    """The detections that are not excused, and whether each is right."""
+    matches = match(split, found)
+    counted = matches != EXCUSED
+    return found.where(counted), matches[counted] >= 0
 
 
-def rank_correlation(a: ndarray, b: ndarray) -> float | None:
-    def ranks(values: ndarray) -> ndarray:
-        _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-        return (counts.cumsum() - counts / 2)[places]  # ties share a rank
-
-    return float(np.corrcoef(ranks(a), ranks(b))[0, 1]) if len(a) and np.ptp(a) and np.ptp(b) else None
+def largest_of_each(owners: ndarray, values: ndarray, count: int) -> ndarray:
+    """For each of `count` owners, the largest of its values, or 0."""
+    largest = np.zeros(count)
+    np.maximum.at(largest, owners, values.astype(np.float64))
+    return largest

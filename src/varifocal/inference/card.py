@@ -88,7 +88,7 @@ class Card:
     preprocessing: Preprocessing
     suppression: Suppression
     calibration: Calibration | None = None
-    held_out: list[str] = field(default_factory=list)  # fingerprints of the images set aside for validation
+    held_out: list[str] = field(default_factory=list)  # fingerprints of the held-out images, in version 1
     memory: ImageMemory | None = None  # of the images that it was trained on
     validation: dict[str, float] = field(default_factory=dict)  # AP, AP50 and images, for these weights
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained; it holds no path

@@ -25,7 +25,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
-MOST_POINTS = 1500
+MAX_POINTS = 1500
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def _chart(x_label: str, y_label: str) -> Iterator[Axes]:
         yield axes
 
 
-def _address(axes: Any) -> str:
+def _data_url(axes: Any) -> str:
     contents = io.BytesIO()
     axes.figure.savefig(contents, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return "data:image/svg+xml;base64," + base64.b64encode(contents.getvalue()).decode()
@@ -49,13 +49,13 @@ def curves(x: Any, series: Sequence[tuple[str, Any]], x_label: str, y_label: str
         names = ["".join(filter(str.isprintable, name))[:28] for name, _ in series]
         axes.legend(lines, names)
         axes.set_ylim(0, top)
-        return _address(axes)
+        return _data_url(axes)
 
 
 def scatter(ious: ndarray, scores: ndarray) -> str:
     with _chart("true IoU", "score") as axes:
-        step = max(1, int(np.ceil(len(ious) / MOST_POINTS)))
+        step = max(1, int(np.ceil(len(ious) / MAX_POINTS)))
         axes.plot(ious[::step], scores[::step], ".", alpha=0.35, markeredgewidth=0)
         axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
         axes.set_xlim(0, 1)
-        return _address(axes)
+        return _data_url(axes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from varifocal.data.holdout import TrainingSplits, fingerprints
+from varifocal.data.holdout import TrainingSplits
 from varifocal.data.images import fit_levels
 from varifocal.data.sizing import suitable_size
 from varifocal.evaluation.scored import detection_limit
@@ -218,5 +218,4 @@ def _card(
         preprocessing=preprocessing,
         suppression=suppression,
         memory=memory,
-        held_out=fingerprints(splits.val) if memory and memory.held_out else [],
     )

@@ -12,14 +12,13 @@ import torch
 from varifocal.data import load_dataset
 from varifocal.data.checks import quick_checks
 from varifocal.data.holdout import TrainingSplits, resume_splits, split_for_training
-from varifocal.evaluation.evaluate import score_detector
 from varifocal.inference import model_file
 from varifocal.inference.detector import Detector
 from varifocal.inference.torch_runner import torch_runner_of
 from varifocal.models.contract import DetectionModel
-from varifocal.records import DataPaths, Dataset, Split
-from varifocal.report.page import write_report
-from varifocal.training import run_folder, validation
+from varifocal.records import DataPaths, Dataset
+from varifocal.report.training import write_training_report
+from varifocal.training import run_folder
 from varifocal.training.batches import Batches
 from varifocal.training.callbacks import Callback
 from varifocal.training.planning import Request, make_plan
@@ -30,8 +29,6 @@ from varifocal.training.settings import BUILDER_OPTIONS, LENGTHS, Settings, gath
 from varifocal.training.state import TrainState
 from varifocal.training.trainer import Trainer
 from varifocal.training.transforms import Transform
-
-REPORT_SECONDS = 8  # for predicting
 
 
 def train(
@@ -69,11 +66,19 @@ def train(
         stack.enter_context(torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []))
         stack.enter_context(torch.enable_grad())
 
-        history, val = _train(folder, request, data, dataset, processes, callbacks)
+        history, splits = _train(folder, request, data, dataset, processes, callbacks)
         detector = _best_model(folder, processes)
         if report and processes.is_main_process and not (folder / run_folder.REPORT).exists():
             run_folder.write_metrics(folder, history)  # in case a crash came just after the last checkpoint
-            _report(detector, val, history, folder)
+            write_training_report(
+                detector,
+                splits,
+                folder / run_folder.REPORT,
+                epochs=history.epochs,
+                validations=history.validations,
+                root=dataset.root,
+                run_seconds=history.seconds,
+            )
     if network is not None:
         network.load_state_dict(torch_runner_of(detector).network.state_dict())
     return detector
@@ -86,8 +91,8 @@ def _train(
     dataset: Dataset,
     processes: Processes,
     callbacks: Sequence[Callback],
-) -> tuple[History, Split]:
-    """Begin the run or take it up, and finish it. Gives its history and its validation split."""
+) -> tuple[History, TrainingSplits]:
+    """Begin the run or take it up, and finish it. Gives its history and its splits."""
     saved = processes.broadcast(run_folder.read_checkpoint(folder) if processes.is_main_process else None)
     if saved is None:
         tensors = {}
@@ -102,7 +107,7 @@ def _train(
         splits = resume_splits(dataset, plan.card.memory)
         if history.finished:
             processes.say(f"{folder} is finished")
-            return history, splits.val
+            return history, splits
         processes.say(f"resuming from step {history.step}")
         network = resume_network(folder, plan, request)
 
@@ -114,7 +119,7 @@ def _train(
             tensors.clear()
         _announce(dataset, splits, plan, processes, state.precision)
         batches = Batches(splits.train, plan.card, plan.settings, request.transform)
-        trainer = Trainer(folder, plan, history, state, batches, splits.val, processes, callbacks)
+        trainer = Trainer(folder, plan, history, state, batches, splits, processes, callbacks)
         with _freeing_folder_if_nothing_learnt(folder, history, processes):
             if not history.step:
                 trainer.checkpoints.save()
@@ -123,7 +128,7 @@ def _train(
             trainer.run()
     if history.skipped_steps:
         processes.say(f"{history.skipped_steps} steps were skipped, as their loss was not finite")
-    return history, splits.val
+    return history, splits
 
 
 def _check_batch_divides(settings: Settings, processes: Processes) -> None:
@@ -196,11 +201,3 @@ def _best_model(folder: Path, processes: Processes) -> Detector:
     path = folder / run_folder.MODEL
     file = processes.broadcast(path.read_bytes() if processes.is_main_process else b"")
     return model_file.decode(path, file, processes.device)
-
-
-def _report(detector: Detector, val: Split, history: History, folder: Path) -> None:
-    """On as many images as fit in a few seconds."""
-    affordable = REPORT_SECONDS * history.validation_images / max(history.validation_seconds, 1e-3)
-    sample = val.sample(int(max(affordable, validation.MIN_IMAGES)))
-    evaluation = score_detector(detector, detector.classes, sample, "val")
-    write_report(evaluation, folder / run_folder.REPORT, epochs=history.epochs, validations=history.validations)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from varifocal.console import progress_bar
+from varifocal.data.holdout import TrainingSplits
 from varifocal.prefetch import CORES, prefetched
-from varifocal.records import Split
 from varifocal.training.batches import Batch, Batches
 from varifocal.training.callbacks import Callback, Event, EventKind
 from varifocal.training.checkpoints import Checkpointer
@@ -38,7 +38,7 @@ class Trainer:
         history: History,
         state: TrainState,
         batches: Batches,
-        val: Split,
+        splits: TrainingSplits,
         processes: Processes,
         callbacks: Sequence[Callback] = (),
     ) -> None:
@@ -50,7 +50,7 @@ class Trainer:
         self.processes = processes
         self.callbacks = callbacks
         self.schedule = Schedule(plan.settings, batches.steps_per_epoch)
-        self.validator = Validator(val, plan.card, processes)
+        self.validator = Validator(splits, plan.card, processes)
         self.checkpoints = Checkpointer(folder, plan, state, history, processes.is_main_process)
         self._interruption = Interruption()
         self._stop_requested = False

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from varifocal.data.holdout import TrainingSplits
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.calibration import calibrate
 from varifocal.evaluation.evaluate import detect, readable
+from varifocal.evaluation.leakage import leak_figures
 from varifocal.evaluation.scored import Scored
 from varifocal.inference.card import Calibration, Card
 from varifocal.inference.detector import Detector
@@ -27,8 +29,9 @@ class Validation(NamedTuple):
 
 
 class Validator:
-    def __init__(self, split: Split, card: Card, processes: Processes) -> None:
-        self.split = split
+    def __init__(self, splits: TrainingSplits, card: Card, processes: Processes) -> None:
+        self.split = splits.val
+        self.near_copies = splits.near_copies
         self.card = card
         self.processes = processes
 
@@ -57,6 +60,7 @@ class Validator:
     def _score(self, split: Split, found: Scored) -> Validation:
         figures = coco_figures(run_coco(split, len(self.card.classes), found), self.card.classes)
         figures |= {name: figures[name] or 0.0 for name in MAIN_FIGURES}
+        figures |= leak_figures(split, self.card.classes, found, self.near_copies)
         return Validation({"images": len(split)} | figures, split, found)
 
     def calibration(self, validation: Validation) -> Calibration | None:
