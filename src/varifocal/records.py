@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -33,11 +33,17 @@ class Problem(NamedTuple):
 class Entry(NamedTuple):
     """One line of a data set's account: things that were found, and what became of them."""
 
-    what: str  # "label file", "image", "column", "attribute", "shape" or "video"
+    what: str  # "label file", "image", "page", "band", "video", "column", "attribute", "class" or "shape"
     name: str  # of the thing, or of the first of them
     number: int
     used: bool
     reason: str  # what they were used as, or why they were ignored
+
+
+def counted(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}{'es' if noun.endswith(('s', 'x')) else 's'}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +63,18 @@ class Split:
     def __len__(self) -> int:
         return len(self.paths)
 
+    @property
+    def has_pictures(self) -> bool:
+        """Either every image of a loaded split was found, or none of the data set's was."""
+        return os.path.isabs(self.paths[0]) and os.path.isfile(self.paths[0])
+
     def rows(self, image: int) -> slice:
         return slice(self.starts[image], self.starts[image + 1])
+
+    def objects(self, image: int) -> Iterator[tuple[list[float], int, int]]:
+        """Each box of an image, rounded for writing, with its label and its kind."""
+        rows = self.rows(image)
+        return zip(self.boxes[rows].round(4).tolist(), self.labels[rows].tolist(), self.kinds[rows].tolist())
 
     def box_images(self) -> ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
@@ -66,7 +82,8 @@ class Split:
     def sample(self, count: int) -> Split:
         """The same `count` images each time, at least one of them with a box if any has one."""
         order = np.random.default_rng(0).permutation(len(self))
-        return self.subset(np.sort(np.roll(order, -np.argmax(np.diff(self.starts)[order] > 0))[:count]))
+        first_with_box = np.argmax(np.diff(self.starts)[order] > 0)
+        return self.subset(np.sort(np.roll(order, -first_with_box)[:count]))
 
     def subset(self, images: Sequence[int] | ndarray) -> Split:
         images = np.asarray(images, np.int64)
@@ -102,7 +119,7 @@ class Dataset:
             for entry in self.account:
                 if entry.used == used:
                     counts[entry.what] += entry.number
-            things = [f"{number} {what}{'s' * (number != 1)}" for what, number in counts.items()]
+            things = [counted(number, what) for what, number in counts.items()]
             clauses.append(f"{verb} {', '.join(things) or 'nothing'}")
         return "; ".join(clauses)
 

@@ -1,4 +1,3 @@
-import itertools
 import json
 import shutil
 from collections import Counter
@@ -9,7 +8,7 @@ import pytest
 from helpers import python, write, write_image
 
 import varifocal
-from varifocal.data.formats import FORMATS
+from varifocal.data.formats import WRITERS
 from varifocal.records import CROWD
 
 
@@ -116,7 +115,7 @@ def awkward(tmp_path):
     return tmp_path / "data"
 
 
-@pytest.mark.parametrize("formats", list(itertools.permutations(FORMATS, 2)))
+@pytest.mark.parametrize("formats", [list(WRITERS), list(reversed(WRITERS))])
 def test_round_trips(awkward, tmp_path, formats):
     assert_round_trip(awkward, formats, tmp_path)
 

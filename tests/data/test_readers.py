@@ -201,7 +201,7 @@ BOMB = '<!DOCTYPE annotation [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]>' + voc("&
         ({"t.csv": table().replace("90.5", '"1,290.5"').replace(",40", ',"1,400"')}, r"line 3: ymax '1,400' may be"),
         ({"t.csv": table().replace("90.5", "90,5")}, r"t.csv, line 3: more values than the header"),
         ({"t.csv": table().replace("dog", "b\xe4r").encode("latin-1")}, r"t.csv, line 3: not UTF-8"),
-        ({"t.csv": "a.jpg,1,2,3,4,cat"}, r"t.csv: no header row"),
+        ({"t.csv": "a.jpg,cat,1,2,3,4"}, r"t.csv: no header row"),
         ({"t.csv": table("b.jpg"), "x/b.jpg": None, "y/b.jpg": None}, r"b.jpg could be the image in"),
         ({}, r"found no labelled images"),
     ],

@@ -1,7 +1,5 @@
 """Looking a data set over before training."""
 
-import hashlib
-import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,27 +8,62 @@ from typing import Any
 
 import numpy as np
 
+from varifocal import files
+from varifocal.data import layout
+from varifocal.data.account import LAYOUT_FILE
+from varifocal.data.copies.thumbnails import has_pictures  # noqa: F401
 from varifocal.data.images import read_image
-from varifocal.data.loading import load_dataset
+from varifocal.data.leaks import find_leaks
+from varifocal.data.loading import Loader, as_list, load_dataset
 from varifocal.data.sizing import MIN_LEARNABLE, relative_sizes, suitable_size
 from varifocal.prefetch import CORES
-from varifocal.records import DataError, Dataset, Problem, Split
+from varifocal.records import DataError, DataPath, DataPaths, Dataset, Problem, Split
 
 
-def check(data: str | os.PathLike[str], *, size: int | None = None) -> dict[str, Any]:
-    """Counts, class balance, box sizes and problems. Every image is decoded; no file is changed."""
-    dataset = load_dataset(data)
+def check(
+    data: DataPaths, *, size: int | None = None, format: str | None = None, write_layout: DataPath | None = None
+) -> dict[str, Any]:
+    """Counts, class balance, box sizes, problems, leaks and the account. Every image is decoded; no file is changed.
+
+    `write_layout` names a file for the layout, which is written even if the data set cannot be read with it yet.
+    """
+    if write_layout is None:
+        dataset = load_dataset(data, format=format)
+    else:
+        dataset = _load_and_write_layout(as_list(data), format, Path(write_layout))
     dataset = replace(dataset, splits=_decodable(dataset))
     size = size or next(map(suitable_size, dataset.splits.values()), None)
-    problems = dataset.problems + (quick_checks(dataset, size) if size else [])
+    leaks = find_leaks(dataset)
+    problems = dataset.problems + (quick_checks(dataset, size) if size else []) + leaks.problems
     return {
         "format": dataset.format,
         "classes": dataset.classes,
         "splits": {name: _summary(split, dataset.classes) for name, split in dataset.splits.items()},
         "size": size,
-        "notes": dataset.notes,
+        "notes": dataset.notes + leaks.notes,
         "problems": [problem._asdict() for problem in problems],
+        "leaks": leaks.counts,
+        "account": [entry._asdict() for entry in dataset.account],
     }
+
+
+def _load_and_write_layout(paths: list[DataPath], format: str | None, out: Path) -> Dataset:
+    if len(paths) > 1:
+        raise ValueError("a layout file is for one data set; write one for each")
+    files.check_replaceable([out], "check")
+    loader = Loader(paths[0], format)
+    try:
+        dataset = loader.load()
+    except DataError as error:
+        if loader.layout is None:
+            raise
+        cause = str(error).replace(LAYOUT_FILE, "this file")
+        layout.write_layout(loader.layout, out, cause)
+        raise DataError(f"{str(error).replace(LAYOUT_FILE, 'the layout')}. The layout so far is in {out}") from error
+    assert loader.layout
+    layout.write_layout(loader.layout, out)
+    dataset.notes.append(f"the layout is in {out}")
+    return dataset
 
 
 def _summary(split: Split, classes: list[str]) -> dict[str, Any]:
@@ -45,33 +78,30 @@ def _summary(split: Split, classes: list[str]) -> dict[str, Any]:
     }
 
 
-def has_pictures(split: Split) -> bool:
-    """Either every image of a loaded split was found, or none of the data set's was."""
-    return os.path.isabs(split.paths[0]) and os.path.isfile(split.paths[0])
-
-
 def _decodable(dataset: Dataset) -> dict[str, Split]:
-    def decodes(path: str) -> bool:
+    def fault(path: str) -> Problem | None:
         try:
             read_image(path, long_side=1)
         except DataError as error:
-            dataset.problems.append(
-                Problem("unreadable image", path, f"left out: {str(error).removeprefix(path + ': ')}")
-            )
-            return False
-        return True
+            return Problem("unreadable image", path, f"left out: {str(error).removeprefix(path + ': ')}")
+        return None
 
+    splits = {}
     with ThreadPoolExecutor(CORES) as pool:
-        splits = {
-            name: split.subset(np.flatnonzero(list(pool.map(decodes, split.paths)))) if has_pictures(split) else split
-            for name, split in dataset.splits.items()
-        }
-    return {name: split for name, split in splits.items() if len(split)}
+        for name, split in dataset.splits.items():
+            if split.has_pictures:
+                faults = list(pool.map(fault, split.paths))
+                dataset.problems.extend(filter(None, faults))
+                split = split.subset([image for image, problem in enumerate(faults) if problem is None])
+            if len(split):
+                splits[name] = split
+    return splits
 
 
 def quick_checks(dataset: Dataset, size: int) -> list[Problem]:
-    """The problems that show without decoding an image."""
-    problems, root = [], str(dataset.root)
+    """The problems that show without reading an image."""
+    problems = []
+    root = str(dataset.root)
     spellings = defaultdict(list)
     for name in dataset.classes:
         spellings[name.casefold()].append(repr(name))
@@ -85,25 +115,4 @@ def quick_checks(dataset: Dataset, size: int) -> list[Problem]:
         for image, count in zip(*np.unique(tiny, return_counts=True)):
             message = f"{count} under {MIN_LEARNABLE} px across at size {size}; a larger --size would help"
             problems.append(Problem("object too small to learn", split.paths[image], message, int(count)))
-    for (first, path), (second, other) in shared_images(dataset.splits):
-        problems.append(Problem("image in two splits", other, f"it is in {second}, and in {first} as {path}"))
     return problems
-
-
-def shared_images(splits: dict[str, Split]) -> list[tuple[tuple[str, str], tuple[str, str]]]:
-    """Pairs of (split, path) with the same contents. Only files of equal length are read."""
-    by_length = defaultdict(list)
-    for name, split in splits.items():
-        for path in split.paths if len(splits) > 1 and has_pictures(split) else ():
-            by_length[os.path.getsize(path)].append((name, path))
-    pairs = []
-    for entries in by_length.values():
-        first_seen: dict[bytes, list[tuple[str, str]]] = defaultdict(list)
-        for name, path in entries if entries[0][0] != entries[-1][0] else ():
-            earlier = first_seen[hashlib.sha1(Path(path).read_bytes(), usedforsecurity=False).digest()]
-            if not earlier or earlier[0][0] == name:
-                earlier.append((name, path))
-            else:
-                pairs += [(entry, (name, path)) for entry in earlier]
-                earlier[1:] = []  # each file is paired once
-    return pairs

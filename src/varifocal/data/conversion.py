@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,23 +9,45 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.checks import has_pictures
-from varifocal.data.formats import FORMATS
+from varifocal import files
+from varifocal.data.formats import WRITERS
+from varifocal.data.holdout import split_by_groups
 from varifocal.data.loading import load_dataset
-from varifocal.files import UniqueStems, check_empty
-from varifocal.records import DIFFICULT, DataError, Dataset, Split
+from varifocal.records import DIFFICULT, DataError, DataPath, DataPaths, Dataset, Split
+
+_IN_FRACTIONS = "yolo", "label-studio"
+_WITHOUT_CLASS_LIST = "voc", "csv", "labelme", "label-studio"
 
 
-def convert(data: str | os.PathLike[str], *, to: str, out: str | os.PathLike[str]) -> Dataset:
-    """Write the labels as `coco`, `voc`, `yolo` or `csv`, with copies of the images, to a new or empty folder."""
+def convert(
+    data: DataPaths, *, to: str, out: DataPath, format: str | None = None, resplit: Sequence[float] | None = None
+) -> Dataset:
+    """Write the labels in the format `to`, with copies of the images, to a new or empty folder.
+
+    `resplit` gives the shares of train, val and test, to split the images afresh with near-copies on one side.
+    """
     _check_target(to, Path(out))
-    dataset = load_dataset(data)
-    if not dataset.splits or (to == "yolo" and not all(map(has_pictures, dataset.splits.values()))):
-        raise DataError("; ".join([f"{data}: the images are needed, but none can be read", *dataset.remarks()]))
-    if to == "yolo" and (count := sum((split.kinds == DIFFICULT).sum() for split in dataset.splits.values())):
-        dataset.notes.append(f"YOLO cannot mark a box as difficult, so {count} became ordinary boxes")
+    dataset = load_dataset(data, format=format)
+    has_pictures = all(split.has_pictures for split in dataset.splits.values())
+    if not dataset.splits or (to in _IN_FRACTIONS and not has_pictures):
+        raise DataError("; ".join([f"{dataset.root}: the images are needed, but none can be read", *dataset.remarks()]))
+    if resplit is not None:
+        dataset = split_by_groups(dataset, resplit)
+    dataset.notes.extend(_losses(dataset, to))
     _save(dataset, to, Path(out))
     return dataset
+
+
+def _losses(dataset: Dataset, to: str) -> list[str]:
+    """What the format cannot hold."""
+    notes = []
+    splits = dataset.splits.values()
+    if to == "yolo" and (count := sum((split.kinds == DIFFICULT).sum() for split in splits)):
+        notes.append(f"YOLO cannot mark a box as difficult, so {count} became ordinary boxes")
+    used = {label for split in splits for label in np.unique(split.labels).tolist()}
+    if to in _WITHOUT_CLASS_LIST and (count := len(dataset.classes) - len(used)):
+        notes.append(f"{to} labels have no list of classes, so {count} that have no box are lost")
+    return notes
 
 
 class LabelledImage(NamedTuple):
@@ -56,23 +77,22 @@ def write_dataset(out: Path, images: Sequence[LabelledImage], classes: Sequence[
 
 
 def _check_target(format: str, out: Path) -> None:
-    if format not in FORMATS:
-        raise ValueError(f"there is no format named {format!r}; choose from {', '.join(FORMATS)}")
-    check_empty(out)
+    if format not in WRITERS:
+        raise ValueError(f"there is no format named {format!r} to write; choose from {', '.join(WRITERS)}")
+    files.check_empty(out)
 
 
 def _save(dataset: Dataset, to: str, out: Path) -> dict[str, list[str]]:
-    out = out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:  # so that a failure leaves no half set
-        images = {}
+    """Returns the copies of each split's images."""
+    images = {}
+    with files.new_folder(out.resolve(), "convert") as staging:
         for name, split in dataset.splits.items():
-            folder, stems = f"images/{name}" if dataset.has_splits else "images", UniqueStems()
+            folder = f"images/{name}" if dataset.has_splits else "images"
+            (staging / folder).mkdir(parents=True)
+            stems = files.UniqueStems()
             images[name] = [f"{folder}/{stems.of(path)}{Path(path).suffix}" for path in split.paths]
-            Path(scratch, folder).mkdir(parents=True)
-            for source, copy in zip(split.paths, images[name]) if has_pictures(split) else ():
-                shutil.copyfile(source, Path(scratch, copy))
-        FORMATS[to].write(dataset, images, Path(scratch))
-        for entry in Path(scratch).iterdir():
-            entry.rename(out / entry.name)
+            if len(split) and split.has_pictures:
+                for source, copy in zip(split.paths, images[name]):
+                    shutil.copyfile(source, staging / copy)
+        WRITERS[to](dataset, images, staging)
     return images

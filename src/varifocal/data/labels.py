@@ -2,34 +2,48 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from varifocal.records import ORDINARY, Id
+from varifocal.records import CROWD, DIFFICULT, ORDINARY, Id
+
+IMAGE_COLUMNS = "paths", "found", "sources", "sizes", "ids"
+_BOX_COLUMNS = "images", "labels", "boxes", "kinds"
+_SPACES = re.compile(r"[\x00-\x1f\x7f\xa0\u2007\u202f]")  # control characters, and no-break spaces
+_EDGES = re.compile(r"^[\s\u200b\u200e\u200f\u2060\ufeff]+|[\s\u200b\u200e\u200f\u2060\ufeff]+$")
 
 
-@lru_cache(4096)
+@lru_cache(4096, typed=True)
 def class_name(text: object) -> str:
-    """Without control characters, which no label format or terminal can carry."""
-    return unicodedata.normalize("NFC", re.sub(r"[\x00-\x1f\x7f]", " ", str(text)).strip())
+    """Without the characters that cannot be seen, and so must not make a class of their own."""
+    return unicodedata.normalize("NFC", _EDGES.sub("", _SPACES.sub(" ", str(text))))
+
+
+def box_kind(*, crowd: bool, difficult: bool) -> int:
+    if crowd:
+        return CROWD
+    return DIFFICULT if difficult else ORDINARY
 
 
 @dataclass
 class Labels:
-    """Part of one split. The columns are lists while a reader fills them, or arrays if it has them whole."""
+    """Part of one split. The columns of boxes are lists while a reader fills them, and arrays after `pack`."""
 
     split: str | None
     fractions: bool = False  # whether boxes are given as fractions of the image's size
     classes: dict[str, int] = field(default_factory=dict)
+    is_ordered: bool = False  # whether a file gives the order of the classes
+    is_numbered: bool = False  # whether the classes have only numbers, for lack of names
     categories: dict[Id, int] = field(default_factory=dict)
 
     paths: list[str] = field(default_factory=list)  # as written, where the image was not found
     found: list[bool] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)  # the file that labels each image
+    sources: list[str] = field(default_factory=list)  # the file that labels each image; the image itself if none does
     sizes: Any = field(default_factory=list)  # as declared; 0 where not
     ids: list[Id] = field(default_factory=list)  # empty if the format has none
 
@@ -49,14 +63,48 @@ class Labels:
         self.sizes.append(size)
         return len(self.paths) - 1
 
-    def add_box(self, image: int, label: int, box: tuple[float, ...], kind: int = ORDINARY) -> None:
+    def add_box(self, image: int, label: int, box: Sequence[float], kind: int = ORDINARY) -> None:
         self.images.append(image)
         self.labels.append(label)
         self.boxes.append(box)
         self.kinds.append(kind)
 
-    def sort_classes(self) -> None:
-        """For formats with no class list, so that the order of rows and files does not matter."""
-        order = {name: place for place, name in enumerate(sorted(self.classes))}
-        self.labels = np.array([order[name] for name in self.classes], np.int32)[np.array(self.labels, np.int32)]
-        self.classes = order
+    def pack(self) -> Labels:
+        self.images = np.asarray(self.images, np.int64)
+        self.labels = np.asarray(self.labels, np.int32)
+        self.boxes = np.asarray(self.boxes, np.float64).reshape(-1, 4)
+        self.kinds = np.asarray(self.kinds, np.uint8)
+        return self
+
+    def rename_classes(self, names: dict[str, str]) -> None:
+        """Classes that get the same name become one."""
+        if not names:
+            return
+        self.is_numbered = False
+        old_names = list(self.classes)
+        self.classes = {}
+        renumbered = np.array([self.add_class(names.get(name, name)) for name in old_names], np.int32)
+        self.labels = renumbered[self.labels]
+        self.categories = {category: int(renumbered[label]) for category, label in self.categories.items()}
+
+    def subset(self, images: Sequence[int], split: str | None) -> Labels:
+        """These images of packed labels, in this order, as part of `split`."""
+        places = np.full(len(self.paths), -1)
+        places[list(images)] = np.arange(len(images))
+        rows = places[self.images] >= 0
+        changes = {name: getattr(self, name)[rows] for name in _BOX_COLUMNS}
+        changes["images"] = places[changes["images"]]
+        changes["areas"] = None if self.areas is None else self.areas[rows]
+        for name in IMAGE_COLUMNS:
+            if len(column := getattr(self, name)):
+                changes[name] = [column[image] for image in images]
+        return replace(self, split=split, **changes)
+
+    def divide(self, splits: Sequence[str | None]) -> list[Labels]:
+        """By the split of each image."""
+        members: dict[str | None, list[int]] = {}
+        for image, split in enumerate(splits):
+            members.setdefault(split, []).append(image)
+        if len(members) > 1:
+            return [self.subset(images, split) for split, images in members.items()]
+        return [replace(self, split=next(iter(members), self.split))]

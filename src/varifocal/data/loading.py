@@ -1,125 +1,173 @@
-"""Loading a data set from its path alone."""
+"""Loading a data set in three steps: discover what is there, settle a layout, and read it."""
 
 import os
 from pathlib import Path
 
-import numpy as np
-
+from varifocal.data import joining, lists, rivals
+from varifocal.data.account import Account, unsettled
 from varifocal.data.cleaning import clean
-from varifocal.data.formats import FORMATS
+from varifocal.data.discovery import discover
+from varifocal.data.formats import READERS
 from varifocal.data.labels import Labels
-from varifocal.data.names import listed, split_named
+from varifocal.data.layout import Layout, Part, is_layout_file, read_layout
+from varifocal.data.leftovers import TEST_UNREAD, account_for_the_rest
+from varifocal.data.merging import merge
+from varifocal.data.reading import TITLES, Reading
+from varifocal.data.settling import NoLabelsError, formats_present, nothing_found, settle
 from varifocal.data.tree import Tree
-from varifocal.records import SPLITS, DataError, DataPaths, Dataset, Problem
+from varifocal.records import CROWD, FORMAT_NAMES, DataError, DataPath, DataPaths, Dataset, Problem, Split
 
 
 def load_dataset(
     path: DataPaths, *, format: str | None = None, with_test: bool = True, for_results: bool = False
 ) -> Dataset:
-    """Read a folder or an annotation file in COCO, Pascal VOC, YOLO or CSV form.
+    """Read a folder, an annotation file or a layout file. Several are merged by class name.
 
-    `for_results` is for scoring a results file: images need not exist, and COCO boxes stay as written.
+    `format` names the labels to read, where there are several kinds. `for_results` is for scoring a results file:
+    images need not exist, and COCO boxes stay as written.
     """
-    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    if len(paths) != 1:
-        raise ValueError("give one data set")
-    tree = Tree(Path(paths[0]), with_test)
-    name, parts = _read(tree, format)
-    by_split, has_splits = _by_split(tree, parts)
+    loaders = [Loader(each, format) for each in as_list(path)]
+    datasets = [loader.load(with_test=with_test, for_results=for_results) for loader in loaders]
+    if len(datasets) == 1:
+        return datasets[0]
+    numbered = [str(loader.tree.root) for loader in loaders if loader.has_numbered_classes]
+    if len(numbered) > 1:
+        raise unsettled(f"{' and '.join(numbered)} have class numbers, but no names to merge by", "`classes` for each")
+    merged = merge(datasets)
+    if merged.has_splits and not with_test:
+        merged.splits.pop("test", None)
+    return merged
+
+
+def as_list(paths: DataPaths) -> list[DataPath]:
+    if isinstance(paths, str | os.PathLike):
+        return [paths]
+    if not paths:
+        raise ValueError("give at least one data set")
+    return list(paths)
+
+
+class Loader:
+    """One data set. After `load`, even if that failed, `layout` holds as much as could be settled."""
+
+    def __init__(self, path: DataPath, format: str | None = None) -> None:
+        if format not in (None, *FORMAT_NAMES):
+            raise ValueError(f"there is no format named {format!r}; choose from {', '.join(FORMAT_NAMES)}")
+        self.format = format
+        self.is_stated = is_layout_file(path)
+        self.layout = read_layout(path) if self.is_stated else None
+        self.has_numbered_classes = False
+        self.tree = Tree(self.layout.root if self.layout else path)
+        if self.layout:
+            if format not in (None, self.layout.format):
+                raise ValueError(f"{path} gives the format {self.layout.format}, not {format}")
+            for part in self.layout.parts:
+                for folder in filter(None, (part.labels, part.images)):
+                    self.tree.include(folder)
+        self.kinds = discover(self.tree)
+
+    def load(self, *, with_test: bool = True, for_results: bool = False) -> Dataset:
+        if self.is_stated and self.layout:
+            formats = [self.layout.format]
+        else:
+            formats = formats_present(self.tree, self.kinds, self.format)
+        best = formats[0]
+        differences: list[Problem] = []
+        if len(formats) > 1:
+            formats, best, differences = self._compare(formats)
+
+        reading, parts = self._read(best, with_test)
+        account = reading.account
+        account.problems += differences
+        for other in formats:
+            if other != best:
+                account.note(f"read the {TITLES[best]} labels, and not those in {TITLES[other]}")
+                files = (path for path, kind in self.kinds.items() if kind == other)
+                account.ignore_files(files, f"it holds {TITLES[other]} labels, and the {TITLES[best]} ones are read")
+        self.has_numbered_classes = any(labels.is_numbered for labels in parts)
+        divided = lists.divide(parts, reading.layout.lists, account)
+        account_for_the_rest(reading, parts, is_format_given=self.format is not None)
+        return _assemble(reading, divided, with_test=with_test, for_results=for_results)
+
+    def _compare(self, formats: list[str]) -> tuple[list[str], str, list[Problem]]:
+        """The formats that were compared, the one to read, and where the others differ from it."""
+        datasets = []
+        for name in formats:
+            try:
+                reading, parts = self._read(name, with_test=True)
+                datasets.append(_assemble(reading, lists.divide(parts, reading.layout.lists, reading.account)))
+            except NoLabelsError:
+                continue
+            except DataError:
+                # The preferred format has to be sound. A later one's files are judged with the other leftovers.
+                if not datasets:
+                    return formats, name, []
+        if not datasets:
+            return formats, formats[0], []
+        # If they disagree, this is the layout to write.
+        self.layout = settle(self.tree, self.kinds, datasets[0].format, Account(self.tree.shown))
+        best, differences = rivals.choose(datasets)
+        return [dataset.format for dataset in datasets], best.format, differences
+
+    def _read(self, format: str, with_test: bool) -> tuple[Reading, list[Labels]]:
+        account = Account(self.tree.shown, is_stated=self.is_stated)
+        if not self.is_stated or self.layout is None:
+            self.layout = settle(self.tree, self.kinds, format, account)
+        reading = Reading(self.tree, self.kinds, self.layout, account, _parts_to_read(self.layout, with_test))
+        parts = [labels for labels in READERS[format](reading) if labels.paths]
+        if not parts:
+            remarks = [problem.message for problem in account.problems[:2]] + account.notes[:2]
+            raise nothing_found(self.tree, self.kinds, remarks)
+        return reading, parts
+
+
+def _assemble(reading: Reading, parts: list[Labels], *, with_test: bool = True, for_results: bool = False) -> Dataset:
+    tree = reading.tree
+    account = reading.account
+    format = reading.layout.format
+    if not parts:
+        raise DataError(f"{tree.root}: the lists of the splits name none of the labelled images")
+    was_chosen = bool(tree.lone) or (account.is_stated and not reading.skips_test)
+    by_split, has_splits = joining.by_split(tree, parts, was_chosen=was_chosen)
     if has_splits and not with_test:
-        by_split.pop("test", None)
-    classes = list(dict.fromkeys(title for split in by_split.values() for part in split for title in part.classes))
-    if name in ("voc", "csv"):  # classes seen only in the test split go last, so that it shifts no other
-        seen = {title for split in SPLITS[:2] for part in by_split.get(split, []) for title in part.classes}
-        classes.sort(key=lambda title: (title not in seen, title))
-    has_pictures = any(any(part.found) for part in parts)
+        for labels in by_split.pop("test", []):
+            account.count("image", labels.paths[0], TEST_UNREAD, len(labels.paths), used=False)
+    classes = joining.class_list(by_split)
+    has_pictures = any(any(labels.found) for labels in parts)
     if not has_pictures and not for_results:
-        count = sum(len(part.paths) for part in parts)
+        count = sum(len(labels.paths) for labels in parts)
         message = f"none of its images was found, such as {parts[0].paths[0]}"
-        tree.problems.append(Problem("missing image", parts[0].sources[0], message, count))
+        account.problems.append(Problem("missing image", parts[0].sources[0], message, count))
+
     splits = {}
-    for title, members in by_split.items():
+    for name, members in by_split.items():
         split = clean(
-            _joined(members, classes),
-            tree.problems,
+            joining.join(members, classes, account),
+            account,
             needs_pictures=has_pictures and not for_results,
-            as_written=for_results and name == "coco",
+            as_written=for_results and format == "coco",
         )
         if len(split):
-            splits[title] = split
-    return Dataset(Path(tree.root), name, classes, splits, has_splits, tree.problems, tree.notes)
+            splits[name] = split
+            account.count("image", split.paths[0], f"in {name}" if has_splits else "labelled", len(split), used=True)
+    account.problems += _nothing_to_learn(splits, parts[0].sources[0])
+    return Dataset(
+        Path(tree.root), format, classes, splits, has_splits, account.problems, account.notes, account.entries()
+    )
 
 
-def _read(tree: Tree, format: str | None) -> tuple[str, list[Labels]]:
-    present = {
-        name: files for name, reader in FORMATS.items() if format in (None, name) and (files := reader.sources(tree))
-    }
-    for name, files in present.items():
-        if parts := [part for part in FORMATS[name].read(tree, files) if part.paths]:
-            if others := [f"{other.upper()} ({tree.shown(present[other][0])})" for other in present if other != name]:
-                tree.notes.append(f"read the {name.upper()} labels, and not those in {' or '.join(others)}")
-            return name, parts
-    message = f"{tree.lone or tree.root}: found no labelled images in COCO, Pascal VOC, YOLO or CSV form"
-    if tables := tree.annotation_files(".csv", ".tsv"):
-        FORMATS["csv"].read(tree, tables)  # which says what their header lacks
-    raise DataError("; ".join([message, *(problem.message for problem in tree.problems[:2]), *tree.notes[:2]]))
+def _parts_to_read(layout: Layout, with_test: bool) -> list[Part]:
+    """Unless training has labels of its own, the test split is needed to keep its images out of the rest."""
+    named = {part.split for part in layout.parts}
+    if with_test or "train" not in named or not named.isdisjoint({None, "trainval"}):
+        return layout.parts
+    return [part for part in layout.parts if part.split != "test"]
 
 
-def _by_split(tree: Tree, parts: list[Labels]) -> tuple[dict[str, list[Labels]], bool]:
-    named = {part.split for part in parts}
-    if named == {None} or (tree.lone and len(named) == 1):
-        only = parts[0].split or split_named(os.path.basename(tree.root), alone=True)
-        return {only if only in SPLITS else "train": parts}, False
-    by_split = {split: [part for part in parts if part.split == split] for split in SPLITS}
-    # What is left of `trainval`, or of labels in no split, fills the place that is open.
-    placed = {path for members in by_split.values() for part in members for path in part.paths}
-    for part in parts:
-        if part.split not in SPLITS:
-            open_place = "val" if "train" in named and part.split == "trainval" else "train"
-            by_split[open_place].append(_without(part, placed))
-    by_split = {split: members for split, members in by_split.items() if any(part.paths for part in members)}
-    return by_split, named not in ({"train"}, {"trainval"})
-
-
-def _without(part: Labels, paths: set[str]) -> Labels:
-    keep = np.array([path not in paths for path in part.paths])
-    rows = keep[np.asarray(part.images, np.int64)]
-    for name in "paths", "found", "sources", "sizes", "ids":
-        setattr(part, name, [value for value, kept in zip(getattr(part, name), keep) if kept])
-    for name in "images", "labels", "boxes", "kinds", "areas":
-        if getattr(part, name) is not None:
-            setattr(part, name, np.asarray(getattr(part, name))[rows])
-    part.images = (keep.cumsum() - 1)[part.images.astype(np.int64)]
-    return part
-
-
-def _joined(parts: list[Labels], classes: list[str]) -> Labels:
-    """One split's parts as arrays, with classes matched by name and each image there once."""
-    if len({part.fractions for part in parts if len(part.boxes)}) > 1:
-        files = listed([part.sources[0] for part in parts if part.sources])
-        raise DataError(f"{files}: some give boxes in pixels and some as fractions")
-    whole = Labels(parts[0].split, any(part.fractions for part in parts))
-    label_of = {name: label for label, name in enumerate(classes)}
-    image_of: dict[str, int] = {}
-    for part in parts:
-        images = np.array([image_of.setdefault(path, len(image_of)) for path in part.paths], np.int64)
-        numbers, first = np.unique(images, return_index=True)
-        new = first[numbers >= len(whole.paths)].tolist()
-        for name in (
-            ("paths", "found", "sources", "sizes", "ids") if part.ids else ("paths", "found", "sources", "sizes")
-        ):
-            getattr(whole, name).extend(map(getattr(part, name).__getitem__, new))
-        labels = np.array([label_of[name] for name in part.classes], np.int32)
-        whole.categories |= {category: int(labels[label]) for category, label in part.categories.items()}
-        whole.images.append(images[np.asarray(part.images, np.int64)])
-        whole.labels.append(labels[np.asarray(part.labels, np.int64)])
-        whole.boxes.append(np.asarray(part.boxes, np.float64).reshape(-1, 4))
-        whole.kinds.append(np.asarray(part.kinds, np.uint8))
-    for name in "images", "labels", "boxes", "kinds":
-        setattr(whole, name, np.concatenate(getattr(whole, name)))
-    if parts[0].areas is not None:
-        whole.areas = np.concatenate([part.areas for part in parts])
-    whole.sizes = np.array(whole.sizes, np.float64)
-    whole.ids = whole.ids or list(range(1, len(whole.paths) + 1))
-    whole.categories = whole.categories or {label + 1: label for label in range(len(classes))}
-    return whole
+def _nothing_to_learn(splits: dict[str, Split], source: str) -> list[Problem]:
+    if not splits or any((split.kinds != CROWD).any() for split in splits.values()):
+        return []
+    cause = "no image has a box"
+    if any(len(split.boxes) for split in splits.values()):
+        cause = "every box is marked as a crowd (iscrowd)"
+    return [Problem("nothing to learn", source, f"{cause}, so there is nothing to learn")]

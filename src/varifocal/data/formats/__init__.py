@@ -1,9 +1,27 @@
-"""The table of label formats, the preferred first.
+"""The tables of label formats.
 
-Each module has `sources(tree)`, the files that look like its own; `read(tree, sources)`; and
-`write(dataset, images, out)`, where `images` gives the copied images of each split, relative to `out`.
+A reader takes a `Reading` and gives `Labels`. A writer takes a data set, the copied images of each split relative to
+`out`, and `out`.
 """
 
-from varifocal.data.formats import coco, table, voc, yolo
+from varifocal.data.formats import coco, cvat, jsonl, label_studio, labelme, table, voc, yolo
 
-FORMATS = {"coco": coco, "voc": voc, "yolo": yolo, "csv": table}
+READERS = {
+    "coco": coco.read,
+    "voc": voc.read,
+    "yolo": yolo.read,
+    "csv": table.read,
+    "labelme": labelme.read,
+    "cvat": cvat.read,
+    "label-studio": label_studio.read,
+    "jsonl": jsonl.read,
+}
+WRITERS = {
+    "coco": coco.write,
+    "voc": voc.write,
+    "yolo": yolo.write,
+    "csv": table.write,
+    "labelme": labelme.write,
+    "cvat": cvat.write,
+    "label-studio": label_studio.write,
+}

@@ -1,9 +1,9 @@
-"""COCO JSON: annotation files, and the results files of detectors."""
+"""COCO JSON."""
 
-import codecs
 import re
 from array import array
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, compress, repeat
 from operator import attrgetter
@@ -14,40 +14,61 @@ import msgspec
 import numpy as np
 from numpy import ndarray
 
+from varifocal.data import shapes, units
+from varifocal.data.account import unsettled
 from varifocal.data.labels import Labels
-from varifocal.data.names import listed, split_named, stem
-from varifocal.data.tree import Tree
+from varifocal.data.layout import Part
+from varifocal.data.names import listed, split_named
+from varifocal.data.reading import Reading
+from varifocal.data.text import decode_json, is_true
 from varifocal.records import CROWD, DIFFICULT, DataError, Dataset, Id, Problem
 
-SUFFIXES = (".json",)
+MAX_EXTRA_FIELDS = 100
+_ANGLE_FIELDS = "rotation", "angle", "theta"
+_MEANINGS = {
+    "area": "the object's size, for scoring",
+    "iscrowd": "marks a crowd",
+    "ignore": "marks a crowd",
+    "difficult": "marks a difficult box",
+    "bbox_mode": "the form of the box",
+    "segmentation": "the box, where there is no bbox",
+} | dict.fromkeys(_ANGLE_FIELDS, "the box's angle")
+_UNKNOWN_FIELD = re.compile(r"unknown field `(.*)` - at `\$\.annotations")
+# Detectron2's BoxMode.
+_BOX_MODES = {"0": "XYXY_ABS", "1": "XYWH_ABS", "2": "XYXY_REL", "3": "XYWH_REL", "4": "XYWHA_ABS"}
 
 
-# Typed records let the parser skip segmentations, which are most of a file.
 class _Image(msgspec.Struct, gc=False):
     id: Id
     file_name: str = ""
     coco_url: str | None = None  # all that LVIS has
     width: float | None = None
     height: float | None = None
+    split: Any = None
 
 
-class _Annotation(msgspec.Struct, gc=False):
+class _Annotation(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    """Typed records are several times faster than dictionaries, and leave segmentations unparsed."""
+
     image_id: Id
     category_id: Id | None = None
-    bbox: tuple[float, ...] | None = None
+    bbox: tuple[float | None, ...] | None = None
     area: float | None = None
     iscrowd: int | bool | None = 0
     difficult: int | bool | None = 0
+    id: Any = None
+    segmentation: msgspec.Raw = msgspec.Raw()
 
 
 class _Category(msgspec.Struct):
     id: Id
     name: str | int | None = None
+    supercategory: Any = None
 
 
-class _File(msgspec.Struct):
+class _File[Annotation](msgspec.Struct):
     images: list[_Image]
-    annotations: list[_Annotation]
+    annotations: list[Annotation] | None = None
     categories: list[_Category] = []
 
 
@@ -59,95 +80,203 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
     file_name: str | None = None
 
 
-def _decode[T](path: str, contents: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(contents.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise DataError(f"{path}: not as COCO has it: {error}") from error
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path}: not UTF-8 text; save the file as UTF-8") from error
-    except (msgspec.DecodeError, RecursionError) as error:
-        at = re.search(r"byte (\d+)", str(error))
-        line = contents.count(b"\n", 0, int(at[1]) if at else None) + 1
-        raise DataError(f"{path}, line {line}: {error}") from error
-
-
 def read_results(path: Path) -> list[Result]:
-    return _decode(str(path), path.read_bytes(), list[Result])
+    return decode_json(str(path), path.read_bytes(), list[Result])
 
 
-def _may_hold_labels(path: str) -> bool:
-    with Path(path).open("rb") as file:
-        start = file.read(1 << 20).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return not start.startswith(b"[") and any(word in start for word in (b'"file_name"', b'"image_id"', b'"images": ['))
+def read(reading: Reading) -> list[Labels]:
+    return reading.each_part(_read_file)
 
 
-def sources(tree: Tree) -> list[str]:
-    files = tree.annotation_files(*SUFFIXES)
-    if tree.lone:
-        return files
-    # The official download puts other tasks' files beside the boxes.
-    others = "captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"
-    files = [path for path in files if not stem(path).startswith(others)] or files
-    return [path for path in files if _may_hold_labels(path)]
+def _parse(path: str) -> tuple[_File[Any], dict[str, str]]:
+    """The file, and for each field that its annotations have beyond COCO's, the attribute that holds it."""
+    contents = Path(path).read_bytes()
+    extras: dict[str, str] = {}
+    while True:
+        fields: list[Any] = [(attribute, Any, None) for attribute in extras.values()]
+        names = {attribute: name for name, attribute in extras.items()}
+        annotation = msgspec.defstruct("Annotation", fields, bases=(_Annotation,), rename=names, gc=False)
+        try:
+            return decode_json(path, contents, _File[annotation]), extras  # type: ignore[valid-type]
+        except DataError as error:
+            # The parser tells of a field only by refusing it. Most are met in the first annotation.
+            unknown = _UNKNOWN_FIELD.search(str(error))
+            if not unknown or len(extras) == MAX_EXTRA_FIELDS:
+                raise
+            extras[unknown[1]] = f"extra{len(extras)}"
 
 
-def read(tree: Tree, files: list[str]) -> list[Labels]:
-    splits = {path: split_named(stem(path)) or tree.split_of(str(Path(path).parent)) for path in files}
-    return [_read_file(tree, path, split) for path, split in tree.to_read(splits).items()]
+def _read_file(reading: Reading, part: Part) -> list[Labels]:
+    path = reading.file_of(part)
+    account = reading.account
+    document, extras = _parse(path)
+    if document.annotations is None or not document.images:
+        lack = "has no annotations, only a list of images" if document.images else "lists no image"
+        account.files[path] = False, f"it {lack}"
+        account.note(f"not read: {account.shown(path)} {lack}")
+        return []
 
-
-def _read_file(tree: Tree, path: str, split: str | None) -> Labels:
-    document = _decode(path, Path(path).read_bytes(), _File)
-    labels, annotations = Labels(split), document.annotations
-    for image in document.images:
-        name = image.file_name or "/".join((image.coco_url or "").split("/")[-2:]) or str(image.id)
-        labels.add_image(tree.find_image(name, path, split), name, path, (image.width or 0, image.height or 0))
+    labels = Labels(part.split, is_ordered=True)
+    labels.paths = [image.file_name or _name_from_url(image) for image in document.images]
+    labels.found = [False] * len(labels.paths)
+    labels.sources = [path] * len(labels.paths)
+    labels.sizes = [(image.width or 0, image.height or 0) for image in document.images]
     labels.ids = [image.id for image in document.images]
+    splits = None
+    if not part.split and any(_column(document.images, "split")):
+        splits = [split_named(str(image.split)) for image in document.images]
+    reading.find_images(labels, part, splits)
 
-    def column(name: str) -> Any:
-        return map(attrgetter(name), annotations)
+    annotations = document.annotations
+    labels.images = _places(list(_column(annotations, "image_id")), labels.ids, path, "image")
+    labels.labels = _read_classes(document, labels, reading, path)
+    angles = {}
+    if labels.images.min(initial=0) < 0 or {len(annotation.bbox or ()) for annotation in annotations} != {4}:
+        angles = _mend_boxes(annotations, extras, part, reading)
+        annotations = _drop_incomplete(annotations, labels, reading, path)
+    _read_boxes(annotations, extras, angles, labels, part, reading)
+    return labels.divide(splits) if splits else [labels]
 
-    images = _places(list(column("image_id")), labels.ids, path, "image")
-    category_ids = list(column("category_id"))
-    used = set(category_ids)
-    categories = document.categories or [_Category(i) for i in sorted(used - {None}, key=str)]
-    classes = [labels.add_class(each.id if each.name in (None, "") else each.name) for each in categories]
-    # Of two categories with one name, the one in use comes last, and so gives the class its id.
-    labels.categories = dict(sorted(zip([c.id for c in categories], classes), key=lambda pair: pair[0] in used))
+
+def _column(records: list[Any], name: str) -> Iterator[Any]:
+    return map(attrgetter(name), records)
+
+
+def _name_from_url(image: _Image) -> str:
+    return "/".join((image.coco_url or "").split("/")[-2:]) or str(image.id)
+
+
+def _read_classes(document: _File[Any], labels: Labels, reading: Reading, path: str) -> ndarray:
+    """Fills in the classes, and returns each annotation's."""
+    category_ids = list(_column(document.annotations or [], "category_id"))
+    categories = document.categories or [_Category(each) for each in sorted(set(category_ids) - {None}, key=str)]
+    labels.is_numbered = not document.categories
     places = _places(category_ids, [category.id for category in categories], path, "category")
     if unknown := {str(category_ids[row]) for row in np.flatnonzero(places < 0).tolist()}:
         raise DataError(f"{path}: annotations have category ids that are not listed: {listed(sorted(unknown))}")
 
-    usable = (images >= 0) & (np.array(bytearray([len(a.bbox or ()) == 4 for a in annotations])) > 0)
+    in_use = np.bincount(places, minlength=len(categories)) > 0
+    names = [each.id if each.name in (None, "") else each.name for each in categories]
+    parents = {str(each.supercategory) for each in categories}
+    classes = np.zeros(len(categories), np.int32)
+    entries = []
+    for place, (category, name) in enumerate(zip(categories, names)):
+        # Roboflow lists the project itself as a category, and makes it the parent of the others.
+        if category.supercategory == "none" and name in parents and not in_use[place] and names.count(name) == 1:
+            reading.account.field("class", str(name), "it is only the parent of the classes", used=False)
+            continue
+        classes[place] = labels.add_class(name)
+        entries.append((in_use[place], category.id, int(classes[place])))
+    # Of two categories with one name, the one in use comes last, and so gives the class its id.
+    labels.categories = {category: label for _, category, label in sorted(entries, key=lambda entry: entry[0])}
+    return classes[places]
+
+
+def _mend_boxes(annotations: list[Any], extras: dict[str, str], part: Part, reading: Reading) -> dict[int, float]:
+    """Leave each bbox with four values or none. Returns the fifth values, by the `id` of their annotations."""
+    angles = {}
+    path = part.labels or ""
+    for annotation in annotations:
+        values = annotation.bbox or ()
+        if len(values) == 5:
+            if "bbox_mode" not in extras and not (part.box and part.angles):
+                setting = "`box: cxcywh` or `xywh`, and `angles: degrees`, `radians` or `ignore`,"
+                raise unsettled(f"{path}: a bbox has five numbers, of which the last may be an angle", setting)
+            angles[id(annotation)] = values[4] or 0
+            annotation.bbox = values[:4]
+        elif len(values) != 4:
+            annotation.bbox = None
+            with suppress(msgspec.MsgspecError, ValueError):  # there is none, or it is a mask
+                points = [*chain.from_iterable(msgspec.json.decode(annotation.segmentation, type=list[list[float]]))]
+                left, top, right, bottom = shapes.around_points(points)
+                annotation.bbox = left, top, right - left, bottom - top
+                reading.account.count("shape", path, shapes.POLYGON, used=True)
+    return angles
+
+
+def _drop_incomplete(annotations: list[Any], labels: Labels, reading: Reading, path: str) -> list[Any]:
+    usable = (labels.images >= 0) & np.array([bool(annotation.bbox) for annotation in annotations], bool)
     if dropped := int((~usable).sum()):
         message = "dropped: no bbox of four numbers, or an image_id that is not listed"
-        tree.problems.append(Problem("incomplete annotation", path, message, dropped))
-        annotations = list(compress(annotations, usable))
-    labels.images, labels.labels = images[usable], np.array(classes, np.int32)[places[usable]]
-    labels.boxes = np.fromiter(chain.from_iterable(column("bbox")), np.float64, 4 * len(annotations)).reshape(-1, 4)
-    for axis in 0, 1:
-        labels.boxes[:, axis + 2] += labels.boxes[:, axis]
-    labels.kinds = np.array(bytearray([CROWD if a.iscrowd else DIFFICULT if a.difficult else 0 for a in annotations]))
-    labels.areas = np.fromiter(column("area"), np.float64, len(annotations))  # None becomes NaN
-    return labels
+        reading.account.problems.append(Problem("incomplete annotation", path, message, dropped))
+    labels.images = labels.images[usable]
+    labels.labels = labels.labels[usable]
+    return list(compress(annotations, usable))
+
+
+def _read_boxes(
+    annotations: list[Any],
+    extras: dict[str, str],
+    fifth_values: dict[int, float],
+    labels: Labels,
+    part: Part,
+    reading: Reading,
+) -> None:
+    count = len(annotations)
+    labels.boxes = np.fromiter(chain.from_iterable(_column(annotations, "bbox")), np.float64, 4 * count)
+    labels.areas = np.fromiter(_column(annotations, "area"), np.float64, count)  # None becomes NaN
+    labels.kinds = bytearray([CROWD if each.iscrowd else DIFFICULT if each.difficult else 0 for each in annotations])
+    labels.pack()
+
+    fields = {name: list(_column(annotations, attribute)) for name, attribute in extras.items()}
+    # CVAT and Datumaro gather their own fields under `attributes`.
+    nested = [each if isinstance(each, dict) else {} for each in fields.pop("attributes", [])]
+    for name in set().union(*nested) - fields.keys():
+        fields[name] = [each.get(name) for each in nested]
+        if name == "rotation":
+            part.angles = part.angles or "degrees"
+    standard = [name for name in ("area", "iscrowd", "difficult") if any(_column(annotations[:1000], name))]
+    reading.account.attributes([*fields, *standard], _MEANINGS)
+    if any(len(each.segmentation) > len("[]  ") for each in annotations[:1000]):
+        reading.account.field("attribute", "segmentation", "the bbox is used", used=False)
+    for name, kind in ("difficult", DIFFICULT), ("ignore", CROWD):
+        if name in fields:
+            labels.kinds[list(map(is_true, fields[name]))] = kind
+
+    if "bbox_mode" in fields and not part.box:
+        _follow_box_mode(set(map(str, fields["bbox_mode"])), part)
+    units.interpret(labels, part, "xywh", is_sure=False)
+    angles = {row: fifth_values.get(id(each), 0) for row, each in enumerate(annotations if fifth_values else ())}
+    units.rotate(labels, part, angles, "the fifth number of bbox", reading.account)
+    for name in fields.keys() & _ANGLE_FIELDS:
+        angles = {row: angle for row, angle in enumerate(fields[name]) if isinstance(angle, int | float)}
+        units.rotate(labels, part, angles, f"`{name}`", reading.account)
+
+
+def _follow_box_mode(written: set[str], part: Part) -> None:
+    modes = {_BOX_MODES.get(mode, mode.removeprefix("BoxMode.")) for mode in written}
+    if len(modes) > 1 or not modes <= set(_BOX_MODES.values()):
+        raise unsettled(f"{part.labels}: bbox_mode is {' or '.join(sorted(written))}", "one `box` for all")
+    (mode,) = modes
+    part.box = "xyxy" if mode.startswith("XYXY") else "xywh"
+    if mode == "XYWHA_ABS":
+        part.box = "cxcywh"
+        part.angles = part.angles or "degrees"
+    if mode.endswith("REL"):
+        part.units = part.units or "fractions"
 
 
 def _places(wanted: list[Any], ids: list[Any], path: str, what: str) -> ndarray:
     """Where in `ids` each wanted id is, or -1. 7 and "7" are the same, as files edited by scripts mix them."""
-    exact = dict(zip(ids, range(len(ids))))
-    if len(exact) < len(ids):
+    if len(set(ids)) < len(ids):
         repeated = Counter(ids).most_common(1)[0][0]
         raise DataError(f"{path}: the {what} id {repeated} is listed more than once")
     with suppress(TypeError, OverflowError):  # the usual small numbers go through a table, which is much faster
-        known, asked = (np.asarray(array("I", numbers)) for numbers in (ids, wanted))
+        known = np.asarray(array("I", ids))
+        asked = np.asarray(array("I", wanted))
         if (largest := max(known.max(initial=0), asked.max(initial=0))) < 1 << 24:
             table = np.zeros(largest + 1, np.int32)
             table[known] = np.arange(1, len(known) + 1)
             return table[asked] - 1
-    other = (str(i) if isinstance(i, int) else int(i) if i.isdecimal() and len(i) < 20 else i for i in ids)
-    either = dict(zip(other, range(len(ids)))) | exact
-    return np.fromiter(map(either.get, wanted, repeat(-1)), np.int32, len(wanted))
+    places = {_other_spelling(each): place for place, each in enumerate(ids)}
+    places |= {each: place for place, each in enumerate(ids)}
+    return np.fromiter(map(places.get, wanted, repeat(-1)), np.int32, len(wanted))
+
+
+def _other_spelling(number: Id) -> Id:
+    if isinstance(number, int):
+        return str(number)
+    return int(number) if number.isdecimal() and len(number) < 20 else number
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
@@ -157,19 +286,21 @@ def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
         ids = split.ids if len(set(split.ids)) == len(split) else range(1, len(split) + 1)
         sized = np.hstack([split.boxes[:, :2], split.boxes[:, 2:] - split.boxes[:, :2]]).round(4)
         columns = split.box_images(), split.labels, sized, split.areas.round(4), split.kinds
+        annotations = []
+        for number, (image, label, box, area, kind) in enumerate(zip(*(column.tolist() for column in columns)), 1):
+            annotation = {"id": number, "image_id": ids[image], "category_id": category_ids[label], "bbox": box}
+            annotation |= {"area": area, "iscrowd": int(kind == CROWD)}
+            if kind == DIFFICULT:
+                annotation["difficult"] = 1
+            annotations.append(annotation)
         document = {
             "info": {},
             "images": [
-                {"id": i, "file_name": Path(file).name, "width": width, "height": height}
-                for i, file, (width, height) in zip(ids, images[name], split.sizes.tolist())
+                {"id": image_id, "file_name": Path(file).name, "width": width, "height": height}
+                for image_id, file, (width, height) in zip(ids, images[name], split.sizes.tolist())
             ],
-            "annotations": [
-                {"id": number, "image_id": ids[image], "category_id": category_ids[label], "bbox": box}
-                | {"area": area, "iscrowd": int(kind == CROWD)}
-                | ({"difficult": 1} if kind == DIFFICULT else {})
-                for number, (image, label, box, area, kind) in enumerate(zip(*(c.tolist() for c in columns)), 1)
-            ],
-            "categories": [{"id": i, "name": title} for i, title in zip(category_ids, dataset.classes)],
+            "annotations": annotations,
+            "categories": [{"id": each, "name": title} for each, title in zip(category_ids, dataset.classes)],
         }
         file = f"instances_{name}.json" if dataset.has_splits else "instances.json"
         (out / "annotations" / file).write_bytes(msgspec.json.encode(document))

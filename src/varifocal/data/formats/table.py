@@ -2,160 +2,150 @@
 
 import csv
 import io
-import os
 import re
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from varifocal.data.labels import Labels
+from varifocal.data import shapes, units
+from varifocal.data.account import unsettled
+from varifocal.data.formats import table_columns
+from varifocal.data.labels import Labels, box_kind
+from varifocal.data.layout import Part
 from varifocal.data.names import split_named, stem
-from varifocal.data.tree import Tree, read_text
-from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset
+from varifocal.data.reading import Reading
+from varifocal.data.table_header import Header, is_number, plain
+from varifocal.data.text import is_true, read_text
+from varifocal.records import CROWD, DIFFICULT, DataError, Dataset
 
-# The usual names of each column, the likeliest first, without case or punctuation.
-COLUMNS = {
-    "image": "filename imagepath filepath imagename imagefilename imagefile imgpath imgname "
-             "image file path img imageid frame",
-    "class": "class classname label labelname category categoryname celltype objectclass "
-             "name object type tag species classid categoryid labelid cls",
-    "xmin": "xmin x1 left minx bboxleft xtl x0",
-    "ymin": "ymin y1 top miny bboxtop ytl y0",
-    "xmax": "xmax x2 right maxx xbr",
-    "ymax": "ymax y2 bottom maxy ybr",
-    "x": "x bboxx boxx",
-    "y": "y bboxy boxy",
-    "cx": "xcenter centerx xcentre centrex cx xc",
-    "cy": "ycenter centery ycentre centrey cy yc",
-    "w": "bboxwidth boxwidth bboxw boxw w",
-    "h": "bboxheight boxheight bboxh boxh h",
-    "width": "width",
-    "height": "height",
-    "image_width": "imagewidth imgwidth imagew imgw",
-    "image_height": "imageheight imgheight imageh imgh",
-    "bbox": "bbox",
-    "split": "split subset set",
-    "difficult": "difficult",
-    "crowd": "iscrowd",
-}  # fmt: skip
-_CORNERS = "xmin", "ymin", "xmax", "ymax"
-_LAYOUTS = _CORNERS, ("x", "y", "w", "h"), ("xmin", "ymin", "w", "h"), ("cx", "cy", "w", "h"), ("bbox",)
-_BLANK = "", "nan", "na", "n/a", "none", "null", "-"
-_TITLE_ROWS = 50
+_BLANK = frozenset({"", "nan", "na", "n/a", "none", "null", "-", "[]"})
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")  # how a cell starts that a spreadsheet would run
 
 
-class _Header:
-    def __init__(self, cells: list[str]) -> None:
-        names = [re.sub(r"\(.*\)|\[.*\]|[\W_]", "", cell.lower()) for cell in cells]
-        if "x0" in names and "x1" in names and "x2" not in names:
-            names = [{"x1": "xmax", "y1": "ymax"}.get(name, name) for name in names]
-        self.names = names
-        self.columns: dict[str, int] = {}
-        for column, aliases in COLUMNS.items():
-            if alias := next((alias for alias in aliases.split() if alias in names), None):
-                self.columns[column] = names.index(alias)
-        at = self.columns
-        if "image" not in at and "class" in at and "name" in names and names[at["class"]] != "name":
-            at["image"] = names.index("name")
-        # Plain width and height are the box's only if nothing else gives its extent.
-        extent_given = "xmax" in at or "w" in at or "bbox" in at
-        for plain, of_box in ("width", "w"), ("height", "h"):
-            if plain in at:
-                at.setdefault(f"image_{plain}" if extent_given else of_box, at[plain])
-        self.layout: tuple[str, ...] = next(
-            (layout for layout in _LAYOUTS if all(column in at for column in layout)), ()
-        )
-        self.complete = bool(self.layout) and "image" in at
+def read(reading: Reading) -> list[Labels]:
+    return reading.each_part(_read_file)
 
 
-def _table(text: str) -> tuple[_Header, str, int] | None:
-    """The header, the delimiter, and how many rows precede the data."""
-    for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(text[: 1 << 16]), delimiter=delimiter, skipinitialspace=True)
-        for skipped, cells in enumerate(islice(rows, _TITLE_ROWS), 1):
-            if (header := _Header(cells)).complete:
-                return header, delimiter, skipped
-    return None
+def _read_file(reading: Reading, part: Part) -> list[Labels]:
+    path = reading.file_of(part)
+    account = reading.account
+    text = read_text(path)
+    is_stated = part.columns is not None
+    if part.columns:
+        header = table_columns.stated_header(path, text, part.columns)
+    else:
+        header = table_columns.guessed_header(path, text, part, account)
+    assert part.columns
+    rows = _rows(path, text, header)
+    if not rows:
+        account.note(f"{account.shown(path)} has a header, but no rows")
+    elif not is_stated:
+        table_columns.check_class_column(path, header, list(rows.values()), part)
+    table_columns.account_for(header, part.columns, account)
+
+    form, is_sure = header.form(part.columns.box)
+    if form is None and not is_stated:  # a table with no header
+        form = "xyxy"
+    if not (form := part.box or form):
+        raise unsettled(f"{path}: the names of the box's columns do not tell its form", "`box: xyxy` or another")
+    if any(re.search("%|percent", name.lower()) for name in part.columns.box):
+        part.units = part.units or "percent"
+    if part.columns.angle and (unit := re.search("deg|°|rad", part.columns.angle.lower())):
+        part.angles = part.angles or ("radians" if unit[0] == "rad" else "degrees")
+
+    labels, splits, angles = _read_rows(path, header, rows, part, is_polygon=form == "polygon")
+    reading.find_images(labels, part, splits)
+    if form == "polygon":
+        account.count("shape", path, shapes.POLYGON, len(labels.boxes), used=True)
+        part.box = "polygon"
+    units.interpret(labels, part, form, is_sure=is_sure, is_usual=len(part.columns.box) > 1)
+    units.rotate(labels, part, angles, f"the column {part.columns.angle}", account)
+    part.classes = part.classes or _descriptions(reading, labels)
+    return labels.divide(splits)
 
 
-def sources(tree: Tree) -> list[str]:
-    def has_header(path: str) -> bool:
-        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-            return _table(file.read(1 << 16).replace("\0", "")) is not None
-
-    files = tree.annotation_files(".csv", ".tsv")
-    return files if tree.lone else list(filter(has_header, files))
-
-
-def read(tree: Tree, files: list[str]) -> list[Labels]:
-    splits = {path: split_named(stem(path)) or tree.split_of(os.path.dirname(path)) for path in files}
-    return [labels for path, split in tree.to_read(splits).items() for labels in _read_file(tree, path, split)]
-
-
-def _rows(path: str, text: str, header: _Header, delimiter: str, skipped: int) -> Iterator[tuple[str, dict[str, str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(path: str, text: str, header: Header) -> dict[int, list[str]]:
+    """The rows of data by their line's number, each as long as the header and with one blank cell more."""
+    reader = csv.reader(io.StringIO(text), delimiter=header.delimiter, skipinitialspace=True)
+    width = len(header.cells)
+    names = list(map(plain, header.cells))
+    rows = {}
     try:
-        for cells in islice(reader, skipped, None):
+        for cells in islice(reader, header.skipped, None):
             cells = [cell.strip() for cell in cells]
-            where = f"{path}, line {reader.line_num}"
-            if any(cells[len(header.names) :]):
-                raise DataError(f"{where}: more values than the header has columns; is a comma not in quotes?")
-            row = {column: cells[index] if index < len(cells) else "" for column, index in header.columns.items()}
-            is_header_again = row[header.layout[0]][:1].isalpha() and _Header(cells).complete
+            if any(cells[width:]):
+                message = "more values than the header has columns; is a comma not in quotes?"
+                raise DataError(f"{path}, line {reader.line_num}: {message}")
+            cells = cells[:width] + [""] * (1 + max(0, width - len(cells)))
+            is_header_again = cells[0].lower() == header.cells[0].lower() and list(map(plain, cells[:width])) == names
             if any(cells) and not is_header_again and not cells[0].startswith("# "):
-                yield where, row
+                rows[reader.line_num] = cells
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}: {error}") from error
+    return rows
 
 
-def _read_file(tree: Tree, path: str, file_split: str | None) -> list[Labels]:
-    text = read_text(path)
-    if not (table := _table(text)):
-        raise DataError(
-            f"{path}: no header row names the columns; expected filename, class, and either "
-            "xmin, ymin, xmax, ymax or x, y, width, height"
-        )
-    header, rows = table[0], list(_rows(path, text, *table))
-    numeric = [c for c in (*header.layout, "image_width", "image_height") if c in header.columns and c != "bbox"]
-    number = partial(_number, _has_decimal_commas([row[c] for _, row in rows for c in numeric], table[1]))
-    parts: dict[str | None, tuple[Labels, dict[str, int]]] = {}
-    for where, row in rows:
-        split = split_named(row["split"]) if row.get("split") else file_split
-        if row.get("split") and split is None:
-            raise DataError(f"{where}: the split should be train, val or test, not {row['split']!r}")
-        if split not in parts:
-            parts[split] = Labels(split), {}
-        (labels, images), written = parts[split], _unescaped(row["image"])
+def _read_rows(
+    path: str, header: Header, rows: dict[int, list[str]], part: Part, *, is_polygon: bool
+) -> tuple[Labels, list[str | None], dict[int, float]]:
+    """The labels with their values as written, each image's split, and each box's angle."""
+    columns = part.columns
+    assert columns
+    # A column that is absent has the place -1, where each row is blank.
+    image_at, class_at, split_at = map(header.place, (columns.image, columns.label, columns.split))
+    crowd_at, difficult_at, angle_at = map(header.place, (columns.crowd, columns.difficult, columns.angle))
+    box_at = list(map(header.place, columns.box))
+    size_at = list(map(header.place, (columns.image_width, columns.image_height)))
+    numeric = [*size_at, angle_at, *(box_at if len(box_at) > 1 else ())]
+    has_decimal_commas = _has_decimal_commas([row[at] for row in rows.values() for at in numeric], header.delimiter)
+
+    labels = Labels(part.split)
+    images: dict[tuple[str | None, str], int] = {}
+    angles = {}
+    for line, row in rows.items():
+        where = f"{path}, line {line}"
+        number = partial(_number, has_decimal_commas, where)
+        split: str | None = part.split
+        if row[split_at] and not (split := split_named(row[split_at])):
+            raise DataError(f"{where}: the split should be train, val or test, not {row[split_at]!r}")
+        written = _unescaped(row[image_at])
         if not written:
             raise DataError(f"{where}: the image's name is missing")
-        if written not in images:
-            width, height = (number(where, c, row.get(c) or "0") for c in ("image_width", "image_height"))
-            images[written] = labels.add_image(tree.find_image(written, path, split), written, path, (width, height))
-        cells = [row[column] for column in header.layout]
-        name = _unescaped(row.get("class", "object"))
+        if (split, written) not in images:
+            width, height = (number(header.cells[at], row[at] or "0") for at in size_at)
+            images[split, written] = labels.add_image(None, written, path, (width, height))
+
+        cells = [row[at] for at in box_at]
+        name = _unescaped(row[class_at]) if columns.label else "object"
         if all(cell.lower() in _BLANK for cell in cells) or (not name and not any(c.strip("0.,") for c in cells)):
             continue  # an image with no object
-        if header.layout == ("bbox",):
-            cells = re.split(r"[\s,]+", cells[0].strip("[]() "))
-        if len(cells) != 4 or not name:
-            raise DataError(f"{where}: {'bbox should hold x, y, width and height' if name else 'the class is missing'}")
-        a, b, c, d = map(number, [where] * 4, header.layout * 4, cells, strict=False)
-        if header.layout[0] == "cx":
-            a, b = a - c / 2, b - d / 2
-        crowd, difficult = (row.get(flag, "").lower() in ("1", "1.0", "true", "yes") for flag in ("crowd", "difficult"))
-        box = (a, b, c, d) if header.layout == _CORNERS else (a, b, a + c, b + d)
-        labels.add_box(
-            images[written], labels.add_class(name), box, CROWD if crowd else DIFFICULT if difficult else ORDINARY
-        )
+        if not name:
+            raise DataError(f"{where}: the class is missing")
+        if len(cells) == 1:
+            cells = re.findall(r"[^\s,;\[\]()]+", cells[0])
+            values = [number(columns.box[0], cell) for cell in cells]
+        else:
+            values = [number(column, cell) for column, cell in zip(columns.box, cells) if cell or not is_polygon]
+        if len(values) != 4 and not (is_polygon and len(values) > 4):
+            raise DataError(f"{where}: {columns.box[0]} should hold the four numbers of one box")
+        if row[angle_at]:
+            angles[len(labels.boxes)] = number(header.cells[angle_at], row[angle_at])
+        kind = box_kind(crowd=is_true(row[crowd_at]), difficult=is_true(row[difficult_at]))
+        box = shapes.around_points(values) if is_polygon else values
+        labels.add_box(images[split, written], labels.add_class(name), box, kind)
+    return labels.pack(), [split for split, _ in images], angles
 
-    found = [labels for labels, _ in parts.values()]
-    values = [value for labels in found for box in labels.boxes for value in box]
-    for labels in found:
-        labels.fractions = max(values, default=2) <= 1.01 and any(value % 1 for value in values)
-        labels.sort_classes()
-    return found
+
+def _descriptions(reading: Reading, labels: Labels) -> dict[str, str] | None:
+    """The names of the classes, from a table of their codes and names such as Open Images has."""
+    for path, kind in reading.kinds.items():
+        if kind != "other" or not path.lower().endswith(".csv") or not re.search("class|categor", stem(path).lower()):
+            continue
+        names = {row[0].strip(): row[1].strip() for row in csv.reader(io.StringIO(read_text(path))) if len(row) == 2}
+        if labels.classes and all(code in names and not is_number(names[code]) for code in labels.classes):
+            reading.account.use_files([path], "the names of the classes")
+            return {code: names[code] for code in labels.classes}
+    return None
 
 
 def _has_decimal_commas(values: list[str], delimiter: str) -> bool:
@@ -192,16 +182,17 @@ def _unescaped(cell: str) -> str:
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
+    header = ["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax", "difficult", "iscrowd"]
     for name, split in dataset.splits.items():
         path = out / (f"{name}.csv" if dataset.has_splits else "annotations.csv")
         with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark to see UTF-8
             # Text is always quoted, so that no spreadsheet splits a name at a semicolon.
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(["filename", "width", "height", "class", *_CORNERS, "difficult", "iscrowd"])
+            writer.writerow(header)
             for index, image in enumerate(images[name]):
-                start, rows = [image, *split.sizes[index].tolist()], split.rows(index)
-                for box, label, kind in zip(split.boxes[rows].round(4).tolist(), split.labels[rows], split.kinds[rows]):
-                    flags = int(kind == DIFFICULT), int(kind == CROWD)
-                    writer.writerow([*start, escaped(dataset.classes[label]), *box, *flags])
-                if rows.start == rows.stop:
-                    writer.writerow(start + [""] * 7)
+                start = [image, *split.sizes[index].tolist()]
+                rows = [
+                    [*start, escaped(dataset.classes[label]), *box, int(kind == DIFFICULT), int(kind == CROWD)]
+                    for box, label, kind in split.objects(index)
+                ]
+                writer.writerows(rows or [start + [""] * (len(header) - len(start))])

@@ -3,93 +3,87 @@
 import os
 import re
 from collections import defaultdict
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, indent, tostring
+from typing import cast
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from varifocal.data import shapes, units
 from varifocal.data.images import is_image
-from varifocal.data.labels import Labels
-from varifocal.data.lookup import best_ranked
-from varifocal.data.names import key, listed, split_named, stem
-from varifocal.data.tree import Tree, read_text
-from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset, Problem
+from varifocal.data.labels import Labels, box_kind
+from varifocal.data.layout import Part, SplitName
+from varifocal.data.lookup import Asker, best_ranked
+from varifocal.data.names import key, listed, split_named, stem, tails
+from varifocal.data.reading import Reading
+from varifocal.data.text import is_true, number, read_names, read_xml
+from varifocal.data.tree import Tree
+from varifocal.records import CROWD, ORDINARY, DataError, Dataset
 
 CORNERS = "xmin", "ymin", "xmax", "ymax"
+_SHAPES = "bndbox", "robndbox", "polygon"
+_MEANINGS = {
+    "difficult": "marks a difficult box",
+    "iscrowd": "marks a crowd",
+    "deleted": "marks a box that was deleted",
+    "rotation": "the box's angle",
+    "angle": "the box's angle",
+}
 
 
-def sources(tree: Tree) -> list[str]:
-    def is_voc(path: str) -> bool:
-        with Path(path).open("rb") as file:
-            return bool(re.search(rb"<annotation[\s>]", file.read(1 << 14).replace(b"\0", b"")))
-
-    files = tree.annotation_files(".xml")
-    return files if tree.lone or _image_sets(tree) or any(map(is_voc, files)) else []
-
-
-def read(tree: Tree, files: list[str]) -> list[Labels]:
-    lists = {} if tree.lone else _image_sets(tree)
-    covered = tuple({_home(path) for path in lists})
-    by_folder: dict[str, list[str]] = {}
-    for path in files:
-        if not path.startswith(covered):
-            by_folder.setdefault(os.path.dirname(path), []).append(path)
-    members = {path: _members(tree, path, split, files) for path, split in lists.items()}
-    if unlisted := {p for p in files if p.startswith(covered)} - {xml for m in members.values() for _, xml in m}:
-        members[f"{len(unlisted)} XML files that no list names"] = [(stem(p), p) for p in sorted(unlisted)]
-    members |= {folder: [(stem(path), path) for path in paths] for folder, paths in by_folder.items()}
-    splits = {group: lists.get(group) or (tree.split_of(group) if group in by_folder else None) for group in members}
-
-    parts: dict[str | None, Labels] = {}
-    for group, split in tree.to_read(splits).items():
-        labels = parts.setdefault(split, Labels(split))
-        for name, xml in members[group]:
-            if xml is None:  # listed without labels, so it shows background
-                labels.add_image(tree.find_image(name, group, split), name, group)
-            else:
-                _read_file(tree, xml, labels)
-    for labels in parts.values():
-        labels.sort_classes()
-    if not lists and not tree.lone:
-        _report_unlabelled(tree, {path for labels in parts.values() for path in labels.paths})
-    return list(parts.values())
-
-
-def _image_sets(tree: Tree) -> dict[str, str | None]:
-    lists: dict[str, str | None] = {}
+def settle(tree: Tree, files: list[str]) -> list[Part]:
+    """A part for each list in `ImageSets`, and for each folder with XML files that no list names."""
+    parts = []
     for path in tree.files(".txt"):
         folder = key(os.path.dirname(path)).split(os.sep)
         in_place = folder[-2:] == ["imagesets", "main"] or folder[-1] == "imagesets"
         if in_place and (split := split_named(stem(path), alone=True)):
-            lists[path] = split
-    return lists
+            home = next(each.parent for each in Path(path).parents if key(each.name) == "imagesets")
+            parts.append(Part(cast(SplitName, split), str(home), names=path))
+    homes = tuple(os.path.join(part.labels or "", "") for part in parts)
+    named = _listed_files(tree, parts)
+    for unlisted in dict.fromkeys(os.path.dirname(path) for path in files if path not in named):
+        split = None if os.path.join(unlisted, "").startswith(homes) else tree.split_of(unlisted)
+        parts.append(Part(cast(SplitName, split), unlisted))
+    return parts
 
 
-def _home(image_set: str) -> str:
-    """The folder that holds `ImageSets`, with a closing separator."""
-    return next(
-        os.path.join(folder.parent, "") for folder in Path(image_set).parents if key(folder.name) == "imagesets"
-    )
+def read(reading: Reading) -> list[Labels]:
+    named = set()
+    if any(not part.names for part in reading.parts):
+        named = _listed_files(reading.tree, reading.layout.parts)
+    parts = reading.each_part(partial(_read_part, named=named))
+    if not any(part.names for part in reading.layout.parts):
+        reading.report_unlabelled(parts, "XML file")
+    return parts
 
 
-def _members(tree: Tree, image_set: str, split: str | None, files: list[str]) -> list[tuple[str, str | None]]:
-    """Each name in the list, and its XML file. Names may have folders, of which the innermost count most."""
-    home, by_tail = _home(image_set), defaultdict(list)
-    for path in files:
-        for tail in _tails(path.removeprefix(home)[: -len(".xml")]) if path.startswith(home) else ():
+def _listed_files(tree: Tree, parts: list[Part]) -> set[str]:
+    return {path for part in parts if part.names for _, path in _members(tree, part) if path}
+
+
+def _members(tree: Tree, part: Part) -> list[tuple[str, str | None]]:
+    """Each name in the part's list, and its XML file. Names may have folders, of which the innermost count most."""
+    assert part.labels and part.names
+    home = os.path.join(part.labels, "")
+    by_tail = defaultdict(list)
+    for path in tree.files(".xml"):
+        for tail in tails(path.removeprefix(home)[: -len(".xml")]) if path.startswith(home) else ():
             by_tail[tail].append(path)
-    films = {key(os.path.basename(folder)) for folder, names in tree.folders.items() if any(map(is_image, names))}
+    videos = {key(os.path.basename(folder)) for folder, names in tree.folders.items() if any(map(is_image, names))}
     members = []
-    for name in filter(None, map(str.strip, read_text(image_set).splitlines())):
-        tails = chain.from_iterable(zip(_tails(name), _tails(os.path.splitext(name)[0])))
-        paths = next(filter(None, map(by_tail.get, tails)), [])
-        if (film := _folder_name(name)) in films:  # a frame with no XML file must not take another film's
-            paths = [path for path in paths if _folder_name(path) == film or _folder_name(path) not in films]
+    for name in read_names(part.names):
+        endings = chain.from_iterable(zip(tails(name), tails(os.path.splitext(name)[0])))
+        paths = next(filter(None, map(by_tail.get, endings)), [])
+        if (video := _folder_name(name)) in videos:  # a frame with no XML file must not take another video's
+            paths = [path for path in paths if _folder_name(path) == video or _folder_name(path) not in videos]
         if len(paths) > 1:
-            folders = {path: os.path.dirname(path) for path in paths}
             usual = key(home + "annotations")
-            paths = best_ranked({p: (tree.split_of(f) == split, key(f) == usual) for p, f in folders.items()})
+            folders = {path: os.path.dirname(path) for path in paths}
+            ranks = {path: (tree.split_of(each) == part.split, key(each) == usual) for path, each in folders.items()}
+            paths = best_ranked(ranks)
         if len(paths) > 1:
-            raise DataError(f"{image_set}: {name} could be {listed(paths)}; give its folder, or move one away")
+            raise DataError(f"{part.names}: {name} could be {listed(paths)}; give its folder, or move one away")
         members.append((name, paths[0] if paths else None))
     return members
 
@@ -98,47 +92,101 @@ def _folder_name(path: str) -> str:
     return key(os.path.basename(os.path.dirname(path.replace("\\", "/"))))
 
 
-def _tails(path: str) -> list[str]:
-    parts = key(path).replace("\\", "/").split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+def _read_part(reading: Reading, part: Part, named: set[str]) -> list[Labels]:
+    members: list[tuple[str, str | None]]
+    if part.names:
+        members = _members(reading.tree, part)
+        reading.account.use_files([part.names], "the images of each split")
+    else:
+        members = [(path, path) for path in reading.files_of(part, ".xml") if path not in named]
+
+    reader = _PartReader(reading, part, {key(stem(path)) for _, path in members if path})
+    for name, path in members:
+        if path:
+            reader.read_file(path)
+        else:  # listed without labels, so it shows background
+            image = reading.tree.lookup.find(name, Asker(part.names or "", part.split, part.images))
+            reader.labels.add_image(image, name, image or part.names or "")
+    labels = reader.labels.pack()
+    reading.use(reader.files, part)
+    reading.account.attributes(reader.tags - {"name", *_SHAPES}, _MEANINGS)
+    units.interpret(labels, part, "xyxy", is_sure=False)
+    units.rotate(labels, part, reader.angles, "<angle> or <rotation>", reading.account)
+    return [labels]
 
 
-def _read_file(tree: Tree, path: str, labels: Labels) -> None:
-    contents = Path(path).read_bytes().lstrip()
-    if b"<!ENTITY" in contents.replace(b"\0", b""):  # the zeros are UTF-16's
-        raise DataError(f"{path}: it declares XML entities, which are not expanded")
-    try:
-        root = fromstring(contents)
-    except (ParseError, ValueError, LookupError) as error:
-        raise DataError(f"{path}: not well-formed XML: {error}") from error
-    if root.tag != "annotation":
-        return
+class _PartReader:
+    def __init__(self, reading: Reading, part: Part, stems: set[str]) -> None:
+        self.reading = reading
+        self.part = part
+        self.stems = stems
+        self.labels = Labels(part.split)
+        self.files: list[str] = []
+        self.tags: set[str] = set()
+        self.angles: dict[int, float] = {}
 
-    def number(element: Element, tag: str, default: str = "") -> float:
-        text = (element.findtext(tag) or "").strip() or default
-        try:
-            return float(text.replace(",", "."))
-        except ValueError:
-            raise DataError(f"{path}: <{tag.rpartition('/')[2]}> should be a number, not {text!r}") from None
+    def read_file(self, path: str) -> None:
+        root = read_xml(path)
+        if root.tag != "annotation":
+            return
+        self.files.append(path)
+        written = (root.findtext("filename") or "").strip() or stem(path)
+        found = self.reading.image_for(path, written, self.part, self.stems)
+        size = root.find("size")
+        width, height = (_size(size, side, path) for side in ("width", "height"))
+        image = self.labels.add_image(found, written, path, (width, height))
+        objects = root.findall("object") or root.findall("*/object")
+        if not objects and next(root.iter("bndbox"), None) is not None:
+            raise DataError(f"{path}: it has a <bndbox> that is in no <object>")
+        for item in objects:
+            self._read_object(item, image, path)
 
-    # Renaming a pair of files leaves the old name inside.
-    written = (root.findtext("filename") or "").strip() or stem(path)
-    found = tree.find_image(stem(path), path, labels.split) or tree.find_image(written, path, labels.split)
-    image = labels.add_image(found, written, path, (number(root, "size/width", "0"), number(root, "size/height", "0")))
-    for item in root.iterfind("object"):
-        name, corners = (item.findtext("name") or "").strip(), item.find("bndbox")
-        if not name or corners is None:
-            raise DataError(f"{path}: an <object> has no <{'bndbox' if name else 'name'}>")
-        crowd, difficult = ((item.findtext(t) or "").strip().lower() in ("1", "true") for t in ("iscrowd", "difficult"))
-        kind = CROWD if crowd else DIFFICULT if difficult else ORDINARY
-        labels.add_box(image, labels.add_class(name), tuple(number(corners, tag) for tag in CORNERS), kind)
+    def _read_object(self, item: Element, image: int, path: str) -> None:
+        fields = {child.tag: child.text for child in item}
+        if "attributes" in fields:  # as CVAT writes them
+            del fields["attributes"]
+            named = {each.findtext("name", ""): each.findtext("value") for each in item.iterfind("attributes/*")}
+            fields = named | fields
+            if "rotation" in named:
+                self.part.angles = self.part.angles or "degrees"
+        self.tags.update(fields)
+        if "deleted" in fields and is_true(fields["deleted"]):
+            return
+        name = (fields.get("name") or "").strip()
+        if not name:
+            raise DataError(f"{path}: an <object> has no <name>")
+        box = self._box(item, path)
+        angle = fields.get("rotation") or fields.get("angle") or item.findtext("bndbox/angle")
+        if angle and "bndbox" in fields:
+            self.angles[len(self.labels.boxes)] = number(angle, path, "the angle")
+        kind = box_kind(crowd=is_true(fields.get("iscrowd")), difficult=is_true(fields.get("difficult")))
+        self.labels.add_box(image, self.labels.add_class(name), box, kind)
+
+    def _box(self, item: Element, path: str) -> shapes.Box | list[float]:
+        upright = item.find("bndbox")
+        if upright is not None and upright.find("xmin") is not None:
+            return [number(upright.findtext(tag), path, f"<{tag}>") for tag in CORNERS]
+        turned = item.find("robndbox")
+        if turned is not None and turned.find("cx") is not None:  # roLabelImg's, in radians
+            x, y, width, height, angle = (
+                number(turned.findtext(tag), path, f"<{tag}>") for tag in ("cx", "cy", "w", "h", "angle")
+            )
+            self.reading.account.count("shape", path, shapes.ROTATED, used=True)
+            return shapes.around_rotated(shapes.around_centre(x, y, width, height), angle)
+        for shape in (child for child in item if child.tag in _SHAPES):
+            xs, ys = (
+                [number(each.text, path, f"<{each.tag}>") for each in shape.iter() if re.match(axis, each.tag)]
+                for axis in (r"x(\d|_|$)", r"y(\d|_|$)")
+            )
+            if len(xs) == len(ys) > 1:
+                self.reading.account.count("shape", path, shapes.POLYGON, used=True)
+                return min(xs), min(ys), max(xs), max(ys)
+        raise DataError(f"{path}: an <object> has no <bndbox> with {', '.join(CORNERS)}")
 
 
-def _report_unlabelled(tree: Tree, labelled: set[str]) -> None:
-    for folder in sorted({os.path.dirname(path) for path in labelled} & tree.folders.keys()):
-        for path in (os.path.join(folder, name) for name in tree.folders[folder]):
-            if is_image(path) and path not in labelled:
-                tree.problems.append(Problem("unlabelled image", path, "left out: it has no XML file"))
+def _size(size: Element | None, side: str, path: str) -> float:
+    text = "" if size is None else size.findtext(side, "").strip()
+    return number(text or "0", path, f"<{side}>")
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
@@ -148,15 +196,15 @@ def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
 
     for name, split in dataset.splits.items():
         for index, file in enumerate(map(Path, images[name])):
-            root, rows = Element("annotation"), split.rows(index)
+            root = Element("annotation")
             add(root, filename=file.name)
             add(SubElement(root, "size"), width=split.sizes[index, 0], height=split.sizes[index, 1], depth=3)
-            for box, label, kind in zip(split.boxes[rows], split.labels[rows], split.kinds[rows]):
+            for box, label, kind in split.objects(index):
                 item = SubElement(root, "object")
                 add(item, name=dataset.classes[label], difficult=int(kind != ORDINARY))
                 if kind == CROWD:
                     add(item, iscrowd=1)
-                add(SubElement(item, "bndbox"), **{tag: f"{round(v, 4):.10g}" for tag, v in zip(CORNERS, box)})
+                add(SubElement(item, "bndbox"), **{tag: f"{value:.10g}" for tag, value in zip(CORNERS, box)})
             indent(root)
             path = out.joinpath("annotations", *file.with_suffix(".xml").parts[1:])
             path.parent.mkdir(parents=True, exist_ok=True)

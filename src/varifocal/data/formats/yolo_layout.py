@@ -1,88 +1,132 @@
-"""What a YOLO data set's own files say about it: its class names, and which images make up each split."""
+"""What a YOLO data set's own files say about it: its class names, its splits, and where each image's labels are."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import yaml
-
+from varifocal.data.account import Account
 from varifocal.data.images import is_image
-from varifocal.data.names import key, listed, split_named, stem
-from varifocal.data.tree import Tree, read_text
+from varifocal.data.layout import MARK, Part, SplitName
+from varifocal.data.lookup import Asker
+from varifocal.data.names import is_within, key, listed, split_named, stem
+from varifocal.data.text import read_lines, read_names, read_text, read_yaml
+from varifocal.data.tree import Tree
 from varifocal.records import DataError, Problem
 
-NAME_FILES = *(f"{os.sep}{name}.txt" for name in ("classes", "labels", "names")), ".names", ".labels"
+_IMAGE_FOLDERS = "images", "jpegimages", "image", "img", "imgs"
+_LABEL_FOLDERS = "labels", "Labels", "label", "annotations", "Annotations"
+_NAME_FILES = "classes", "labels", "names"
 
 
-def lines_of(path: str) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+def is_described(tree: Tree) -> bool:
+    """Whether a file speaks of YOLO data, even if no label file was seen."""
+    if tree.lone and tree.lone.lower().endswith(".txt"):
+        return any(map(is_image, read_names(tree.lone)[:1]))
+    return bool(_yaml_files(tree)) or bool(tree.lone and tree.lone.lower().endswith(".data"))
 
 
-def settings_file(tree: Tree) -> tuple[str, dict[str, Any]] | None:
+def _candidates(tree: Tree, *suffixes: str) -> list[str]:
+    if tree.lone:
+        return [tree.lone] if tree.lone.lower().endswith(suffixes) else []
+    return tree.files(*suffixes)
+
+
+def _yaml_files(tree: Tree) -> list[str]:
+    texts = {path: Path(path).read_bytes().replace(b"\0", b"") for path in _candidates(tree, ".yaml", ".yml")}
+    return [path for path, text in texts.items() if b"names" in text and MARK.encode() not in text]
+
+
+def settle(tree: Tree, kinds: dict[str, str], account: Account) -> list[Part]:
+    """The splits that are declared, and then any other folder of images that has labels."""
+    path, settings = _settings_file(tree)
+    parts = _declared_parts(tree, path, settings, account)
+    if path:
+        account.use_files([path], "the classes and the splits")
+    if path or not tree.lone:
+        parts += _other_folders(tree, parts, account)
+    parts = parts or _only_pair(tree, kinds)
+    classes = _declared_names(path, settings["names"]) if "names" in settings else None
+    for part in parts:
+        part.classes = classes
+        if "kpt_shape" in settings:
+            part.box = "cxcywh"
+    return parts
+
+
+def _settings_file(tree: Tree) -> tuple[str, dict[str, Any]]:
     """The `data.yaml`, whatever its name, or Darknet's `obj.data`."""
-    found = {}
-    for path in tree.annotation_files(".yaml", ".yml"):
-        if b"names" not in Path(path).read_bytes().replace(b"\0", b""):
-            continue
-        try:  # BaseLoader keeps a class called "no" or "007" as text
-            found[path] = yaml.load(read_text(path), yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise DataError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
+    found = {path: read_yaml(path) for path in _yaml_files(tree)}
     found = {path: each for path, each in found.items() if isinstance(each, dict) and "names" in each}
-    for path in [] if found else tree.annotation_files(".data"):
-        pairs = [line.split("=", 1) for line in lines_of(path) if "=" in line]
+    for path in [] if found else _candidates(tree, ".data"):
+        pairs = [line.split("=", 1) for line in read_lines(path) if "=" in line]
         found[path] = {name.strip(): value.strip() for name, value in pairs if name.strip() != "names"}
+    if not found:
+        return "", {}
     usual = [path for path in found if key(stem(path)) in ("data", "dataset", "obj")] or list(found)
-    nearest = [path for path in usual if path.count(os.sep) == min(other.count(os.sep) for other in usual)]
+    least_depth = min(path.count(os.sep) for path in usual)
+    nearest = [path for path in usual if path.count(os.sep) == least_depth]
     if len(nearest) > 1:
-        raise DataError(f"{listed(nearest)} each describe a data set; give the path of the one to use")
-    return (nearest[0], found[nearest[0]]) if nearest else None
+        raise DataError(f"{listed(nearest)} each describe a data set; give the paths of those to use")
+    return nearest[0], found[nearest[0]]
 
 
-def declared_names(path: str, settings: dict[str, Any]) -> dict[int, str]:
-    names = settings["names"]
-    names = {str(index): name for index, name in enumerate(names)} if isinstance(names, list) else names
-    if not isinstance(names, dict) or not all(i.isdecimal() and isinstance(n, str) for i, n in names.items()):
+def _declared_names(path: str, names: Any) -> dict[str, str]:
+    if isinstance(names, list):
+        names = {str(index): name for index, name in enumerate(names)}
+    if not isinstance(names, dict) or not all(i.isdecimal() and isinstance(name, str) for i, name in names.items()):
         raise DataError(f"{path}: names must be a list, or a map from class numbers to names")
-    return dict(sorted((int(index), name or index) for index, name in names.items()))
+    return {index: names[index] or index for index in sorted(names, key=int)}
 
 
-def nearest_names(name_files: list[str], folder: str) -> dict[int, str] | None:
+def name_files(tree: Tree) -> list[str]:
+    files = tree.files(".names", ".labels", "classes.txt", "labels.txt", "names.txt")
+    return [path for path in files if not path.lower().endswith(".txt") or key(stem(path)) in _NAME_FILES]
+
+
+def nearest_name_file(files: list[str], folder: str) -> str | None:
     """Each split may have its own `classes.txt`, in its own order."""
 
     def closeness(path: str) -> tuple[int, int]:
         return len(os.path.commonpath([path, folder])), -path.count(os.sep)
 
-    return dict(enumerate(lines_of(max(name_files, key=closeness)))) if name_files else None
+    return max(files, key=closeness, default=None)
 
 
-def declared_images(tree: Tree, settings: tuple[str, dict[str, Any]] | None) -> dict[str, list[str]]:
-    """The images of each split that the settings or Darknet's lists name. One that is missing is reported."""
-    splits: dict[str, list[str]] = {}
-    path, entries = settings or ("", {})
-    used = set()
-    for name, value in entries.items():
-        split = split_named(name, alone=True)
-        if split is None or (split == "test" and not tree.with_test and "train" in entries):
-            continue
-        for entry in value if isinstance(value, list) else [value]:
+def names_by_line(path: str) -> dict[str, str]:
+    """A blank line keeps its number, as it does for the tools that write labels."""
+    return {str(number): line.strip() for number, line in enumerate(read_text(path).split("\n")) if line.strip()}
+
+
+def _declared_parts(tree: Tree, path: str, settings: dict[str, Any], account: Account) -> list[Part]:
+    """What the settings or Darknet's lists name."""
+    parts = []
+    base = settings.get("path")
+    for name, value in settings.items():
+        split = cast(SplitName, split_named(name, alone=True))
+        for entry in (value if isinstance(value, list) else [value]) if split else ():
             if not isinstance(entry, str) or entry in ("", "null", "~", "None"):
                 continue
-            if target := _locate(os.path.dirname(path), str(entries.get("path", "")), entry):
-                used.add(target)
-                splits.setdefault(split, []).extend(_images_in(tree, target, split))
-            elif split not in set(map(tree.split_of, tree.folders)):
-                tree.problems.append(Problem("missing folder", path, f"{name}: {entry} was not found"))
-    for file in sorted(set(tree.annotation_files(".txt")) - used):
-        split = split_named(stem(file), alone=True) or ("train" if tree.lone else None)
-        if split and split not in splits and any(map(is_image, lines_of(file)[:1])):
-            splits[split] = _images_in(tree, file, split)
-    return splits
+            target = _locate(os.path.dirname(path), base if isinstance(base, str) else "", entry)
+            if target is None:
+                if split not in set(map(tree.split_of, tree.folders)):
+                    account.problems.append(Problem("missing folder", path, f"{name}: {entry} was not found"))
+            elif os.path.isdir(target) or is_image(target):
+                tree.include(target)
+                parts.append(Part(split, images=target))
+            else:
+                parts.append(Part(split, names=target))
+
+    for file in sorted(set(_candidates(tree, ".txt")) - {part.names for part in parts}):
+        split = cast(SplitName, split_named(stem(file), alone=True) or ("train" if tree.lone else None))
+        if split and all(part.split != split for part in parts) and any(map(is_image, read_names(file)[:1])):
+            parts.append(Part(split, names=file))
+    return parts
 
 
 def _locate(home: str, base: str, entry: str) -> str | None:
     """Where an entry points. Paths are often right only on the machine, or in the folder, that wrote them."""
-    base, entry = base.replace("\\", "/"), entry.replace("\\", "/")
+    base = base.replace("\\", "/")
+    entry = entry.replace("\\", "/")
     parts = [part for part in entry.split("/") if part not in ("", ".", "..")]
     tails = ["/".join(parts[start:]) for start in range(len(parts))]
     # A tail that has lost the split's name could be any split's.
@@ -93,15 +137,81 @@ def _locate(home: str, base: str, entry: str) -> str | None:
     return next(filter(os.path.exists, (os.path.normpath(os.path.join(home, option)) for option in options)), None)
 
 
-def _images_in(tree: Tree, target: str, split: str) -> list[str]:
-    if os.path.isdir(target):
-        tree.include(target)
-        below = [folder for folder in tree.folders if (folder + os.sep).startswith(target + os.sep)]
-        return [os.path.join(folder, name) for folder in below for name in tree.folders[folder] if is_image(name)]
-    images = []
-    for line in lines_of(target):
-        if found := tree.find_image(line, target, split):
-            images.append(found)
-        else:
-            tree.problems.append(Problem("missing image", line, f"left out: {target} lists it, but it was not found"))
-    return images
+def _other_folders(tree: Tree, declared: list[Part], account: Account) -> list[Part]:
+    placed = {image for part in declared for _, image in images_of(tree, part)}
+    declared_splits = {part.split for part in declared}
+    parts = []
+    for folder in tree.folders_at(tree.root):
+        images = tree.images_in(folder)
+        if placed.issuperset(images):
+            continue
+        split = cast(SplitName, tree.split_of(folder))
+        if labels := label_folder(tree, folder):
+            is_spoken_for = split in declared_splits or not placed.isdisjoint(images)
+            parts.append(Part(None if is_spoken_for else split, labels, folder))
+        elif split:
+            account.note(f"not read, as its images have no labels: {tree.shown(folder)}")
+    return parts
+
+
+def _only_pair(tree: Tree, kinds: dict[str, str]) -> list[Part]:
+    """One folder of images and one of labels belong together, whatever their names."""
+    labels = {os.path.dirname(path) for path, kind in kinds.items() if kind == "yolo"}
+    images = [folder for folder in tree.folders if tree.images_in(folder)]
+    if len(labels) == len(images) == 1 and label_files(tree, images[0], *labels):
+        return [Part(cast(SplitName, tree.split_of(images[0])), *labels, images[0])]
+    return []
+
+
+def images_of(tree: Tree, part: Part) -> list[tuple[str, str | None]]:
+    """Each image of a part, as written and as found."""
+    if part.names:
+        names = read_names(part.names)
+        return list(zip(names, tree.lookup.find_all(names, Asker(part.names, part.split, part.images))))
+    root = part.images or part.labels or ""
+    if os.path.isfile(root):
+        return [(root, root)]
+    images = tree.images_in(root) if part.labels else []
+    images = images or [image for folder in tree.folders_at(root) for image in tree.images_in(folder)]
+    return list(zip(images, images))
+
+
+def label_folder(tree: Tree, folder: str, part: Part | None = None) -> str | None:
+    """The folder that holds the labels for a folder of images: the part's, or else by YOLO's customs."""
+    if part and part.labels:
+        below = os.path.relpath(folder, part.images) if part.images and is_within(folder, part.images) else "."
+        options = [os.path.normpath(os.path.join(part.labels, below)), part.labels]
+        return next((option for option in options if label_files(tree, folder, option)), part.labels)
+    names = folder.split(os.sep)
+    places = [place for place in reversed(range(len(names))) if key(names[place]) in _IMAGE_FOLDERS]
+    mirrors = [os.sep.join([*names[:place], name, *names[place + 1 :]]) for place in places for name in _LABEL_FOLDERS]
+    beside = os.path.join(os.path.dirname(folder), "labels")
+    options = [*mirrors, folder, os.path.join(folder, "labels"), os.path.join(beside, names[-1]), beside]
+    options += [os.sep.join([*names[:place], "labels"]) for place in places[:1]]  # one folder for all the splits
+    with_labels = (option for option in options if label_files(tree, folder, option))
+    return next(with_labels, None) or next(filter(os.path.isdir, mirrors), None)
+
+
+def label_files(tree: Tree, folder: str, labels: str) -> dict[str, str]:
+    """The label file in `labels` of each image in `folder` that has one."""
+    files = [name for name in _listing(tree, labels) if name.lower().endswith(".txt")]
+    if not files:
+        return {}
+    images = [name for name in _listing(tree, folder) if is_image(name)]
+    exact = {name[: -len(".txt")]: name for name in files}
+    stems = {name: name.rpartition(".")[0] for name in images}
+    # `a.txt` is `A.jpg`'s only if there is no `a.jpg`.
+    loose = {key(name): exact[name] for name in exact.keys() - stems.values()}
+    pairs = {}
+    for image, name in stems.items():
+        if file := exact.get(image) or exact.get(name) or loose.get(key(name)) or loose.get(key(image)):
+            pairs[f"{folder}{os.sep}{image}"] = f"{labels}{os.sep}{file}"
+    return pairs
+
+
+def _listing(tree: Tree, folder: str) -> list[str]:
+    if folder in tree.folders:
+        return tree.folders[folder]
+    if folder in tree.predicted or os.path.dirname(folder) in tree.predicted:
+        return []
+    return [name for name in next(os.walk(folder), ("", [], []))[2] if not name.startswith(".")]
