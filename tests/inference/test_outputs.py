@@ -11,7 +11,7 @@ from helpers import write
 from PIL import Image
 
 import varifocal
-from varifocal.data.formats import FORMATS
+from varifocal.data.formats import WRITERS
 
 detector = blob_detector()
 
@@ -177,7 +177,7 @@ def test_images_that_reach_the_limit_are_counted(capsys):
     assert (summary.capped, summary.detections) == (1, 53) and "1 of 2 images reached" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", WRITERS)
 def test_prelabels_load_as_data_with_the_doubtful_first(run, format):
     box = 16, 16, 48, 48
     save("in/a-sure.png", scene((box, (255, 0, 0))))
