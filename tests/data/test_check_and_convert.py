@@ -49,7 +49,7 @@ def test_every_fault_is_named_and_counted(tmp_path):
         ("inverted box", "train.csv"): 1,
         ("box outside its image", "train.csv"): 1,
         ("box partly outside its image", "train.csv"): 1,
-        ("object too small to learn", "a.jpg"): 1,
+        ("object too small to learn", "a.jpg"): 2,
         ("missing image", "gone.jpg"): 1,
         ("unreadable image", "cut.jpg"): 1,
         ("wrong image size", "halved.jpg"): 1,
@@ -57,8 +57,8 @@ def test_every_fault_is_named_and_counted(tmp_path):
         ("similar class names", tmp_path.name): 1,
         ("class missing from a split", tmp_path.name): 1,
     }
-    assert [(split["images"], split["boxes"]) for split in result["splits"].values()] == [(2, 4), (2, 2)]
-    assert varifocal.load_dataset(tmp_path).splits["train"].boxes[[1, -1]].tolist() == [[0, 5, 50, 90], [5, 5, 45, 45]]
+    assert [(split["images"], split["boxes"]) for split in result["splits"].values()] == [(2, 5), (2, 2)]
+    assert varifocal.load_dataset(tmp_path).splits["train"].boxes[[2, -1]].tolist() == [[0, 5, 50, 90], [5, 5, 45, 45]]
     assert snapshot(tmp_path) == before
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from varifocal import files
 from varifocal.data import layout
 from varifocal.data.account import LAYOUT_FILE
-from varifocal.data.copies.thumbnails import has_pictures  # noqa: F401
 from varifocal.data.images import read_image
 from varifocal.data.leaks import find_leaks
 from varifocal.data.loading import Loader, as_list, load_dataset

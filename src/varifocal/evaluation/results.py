@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.console import say
-from varifocal.data.formats.coco import _decode
+from varifocal.data.text import decode_json
 from varifocal.detections import Detections
 from varifocal.evaluation.image_names import Reference
 from varifocal.evaluation.scored import Scored
@@ -47,7 +47,7 @@ class _Row(msgspec.Struct, gc=False):
 def read_results(path: Path) -> Results:
     if path.stem.endswith(".partial"):
         raise DataError(f"{path}: it is from a prediction that was cut short; run that again, or rename the file")
-    rows = _decode(str(path), path.read_bytes(), list[_Row])
+    rows = decode_json(str(path), path.read_bytes(), list[_Row])
     if later_frames := sum(1 for row in rows if row.frame):
         say(f"ignored {later_frames} results for the later pages or frames of a file, as labels are for the first")
         rows = [row for row in rows if not row.frame]

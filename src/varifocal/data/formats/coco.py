@@ -72,18 +72,6 @@ class _File[Annotation](msgspec.Struct):
     categories: list[_Category] = []
 
 
-class Result(msgspec.Struct, gc=False, omit_defaults=True):
-    image_id: Id
-    category_id: Id
-    bbox: tuple[float, float, float, float]
-    score: float
-    file_name: str | None = None
-
-
-def read_results(path: Path) -> list[Result]:
-    return decode_json(str(path), path.read_bytes(), list[Result])
-
-
 def read(reading: Reading) -> list[Labels]:
     return reading.each_part(_read_file)
 
