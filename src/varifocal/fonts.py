@@ -35,13 +35,17 @@ def rendered(text: str, size: int) -> Image.Image:
 
 
 def _needs_shaping(text: str) -> bool:
-    right_to_left = any(unicodedata.bidirectional(character) in ("R", "AL") for character in text)
-    return right_to_left or bool(_JOINING.search(text))
+    return _is_right_to_left(text) or bool(_JOINING.search(text))
+
+
+def _is_right_to_left(text: str) -> bool:
+    return any(unicodedata.bidirectional(character) in ("R", "AL") for character in text)
 
 
 def _runs(text: str) -> list[tuple[str, str | None]]:
-    """Parts of `text`, and a font file for each. It stays whole if it can, which keeps right-to-left words in order."""
-    if path := _path_for(text):
+    """Parts of `text`, and a font file for each. Right-to-left text stays whole, which keeps its words in order."""
+    path = _path_for(text)
+    if path or _is_right_to_left(text):
         return [(text, path)]
     return [(run, _path_for(run)) for run in re.findall(r"[ -~]+|[^ -~]+", text)]
 

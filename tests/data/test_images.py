@@ -145,7 +145,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(position, value, kind):
     try:
         pixels, size = read_image(contents)
     except DataError as error:
-        assert str(error).startswith(f"{len(contents)} bytes: ")
+        assert str(error).startswith("the bytes given: ")
     else:
         assert pixels.shape == (size[1], size[0], 3) and pixels.dtype == np.uint8
 
@@ -195,12 +195,6 @@ def test_one_odd_image_does_not_set_a_data_sets_levels(tmp_path):
     write_image(tmp_path / "plain.jpg")
     assert fit_levels([str(path) for path in tmp_path.iterdir()]) == (0, 800)
     assert fit_levels([str(tmp_path / "plain.jpg")]) is None
-
-
-@pytest.mark.parametrize(("kind", "white"), [(np.uint16, 65535), (np.float32, 1), (np.float32, 255)])
-def test_data_that_fills_its_usual_range_keeps_its_colours(tmp_path, kind, white):
-    tifffile.imwrite(path := tmp_path / "a.tif", ((PIXELS + 20) / 255 * white).astype(kind))
-    np.testing.assert_allclose(read_image(path, fit_levels([path])).pixels, PIXELS + 20, atol=1)
 
 
 def test_a_pillow_image_keeps_its_sixteen_bits(tmp_path):

@@ -11,8 +11,6 @@ OVERSHOOT = 0.3  # how far resampling and sharpening may take values past their 
 NEAR_ONE = 8  # floats up to this are more likely fractions gone astray than a dark image of 0 to 255
 NO_DATA_VALUES = (-99999, -32768, -32767, -9999, -999, 0, 32767, 65535)  # customary, and often not declared
 NO_DATA_MAGNITUDE = 1e30  # float32's extremes serve too
-USUAL_WHITES = (1.0, 255.0, 65535.0)
-WELL_FILLED = 0.6  # data that spans this share of 0 to a usual white keeps that range
 OUTLIER_GAP = 4  # a value is far out if its distance from the others is this many times their range
 
 
@@ -78,15 +76,9 @@ def shared_levels(ranges: Sequence[Levels]) -> Levels | None:
     if reach > 0:
         lows = lows[lows >= usual_low - reach]
         highs = highs[highs <= usual_high + reach]
-    low = float(lows.min())
-    high = float(highs.max())
-    if high <= low:
+    if highs.max() <= lows.min():
         return None
-    # Stretching such data gains little, shifts its colours, and would clip a later image that is a little brighter.
-    for white in USUAL_WHITES:
-        if low >= 0 and high <= white and high - low >= WELL_FILLED * white:
-            return 0.0, white
-    return low, high
+    return float(lows.min()), float(highs.max())
 
 
 def _fractions_with_highlights(values: ndarray, high: float) -> bool:

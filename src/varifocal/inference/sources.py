@@ -33,7 +33,7 @@ def expand(sources: Iterable[str | os.PathLike[str]]) -> Listing:
     listing = Listing()
     taken: dict[str, str] = {}
     others: set[str] = set()
-    for source in map(os.fspath, sources):
+    for source in (os.fspath(each) for each in sources):
         if os.path.isfile(source):
             found = {source: True}
         else:
