@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import has_pictures, read_thumbnails
+from varifocal.data.copies.thumbnails import read_thumbnails
 from varifocal.data.leaks import (
     RESPLIT_ADVICE,
     concatenate,
     describe_leak,
     file_digest,
     find_groups,
-    leaked_images,
+    find_leaked,
     leaks_badly,
 )
 from varifocal.data.memory import ImageMemory
@@ -87,7 +87,7 @@ def split_by_groups(dataset: Dataset, shares: Sequence[float]) -> Dataset:
     """All the images, split afresh into train, val and test in about these proportions, by whole groups."""
     if len(shares) not in (2, 3) or not all(0 <= share < np.inf for share in shares) or shares[0] == 0:
         raise ValueError(f"give the shares of train, val and test, such as 70,20,10, not {list(shares)}")
-    if not dataset.splits or not all(has_pictures(split) for split in dataset.splits.values()):
+    if not dataset.splits or not all(split.has_pictures for split in dataset.splits.values()):
         raise DataError(f"{dataset.root}: the images are needed to find near-copies, but none can be read")
     whole = concatenate(list(dataset.splits.values()))
     whole = replace(whole, categories={category: label for label, category in enumerate(dataset.category_ids())})
@@ -122,7 +122,7 @@ def _training_pool(dataset: Dataset) -> Split:
         pool = next(iter(dataset.splits.values()), None)
     if pool is None:
         lack = "training split"
-    elif not has_pictures(pool):
+    elif not pool.has_pictures:
         lack = "training image"
     elif (pool.kinds == CROWD).all():
         lack = "labelled object"
@@ -137,7 +137,7 @@ def _own_validation(dataset: Dataset, pool: Split) -> tuple[Split | None, ndarra
     if not dataset.has_splits or val is None or not (val.kinds == ORDINARY).any():
         return None, NONE
     val_by_length = defaultdict(list)
-    for path in val.paths if has_pictures(val) else ():
+    for path in val.paths if val.has_pictures else ():
         val_by_length[os.path.getsize(path)].append(path)
     lengths = [os.path.getsize(path) for path in pool.paths]
     # Only files of equal length are read.
@@ -156,7 +156,7 @@ def _with_own_validation(dataset: Dataset, pool: Split, val: Split, repeated: nd
         dataset.notes.append(f"{len(repeated)} training images are also in val, and are not trained on")
     train = _without(pool, repeated)
     thumbnails = read_thumbnails(pool.paths + val.paths)
-    leaked = leaked_images(train, val, np.delete(thumbnails, repeated, axis=0))
+    leaked = find_leaked(train, val, np.delete(thumbnails, repeated, axis=0))
     dataset.notes.append(describe_leak("val", len(leaked), len(val)))
     if leaks_badly(len(leaked), len(val)):
         dataset.notes.append(RESPLIT_ADVICE)

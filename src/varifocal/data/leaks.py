@@ -4,11 +4,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import has_pictures, read_thumbnails
+from varifocal.data.copies.thumbnails import read_thumbnails
 from varifocal.records import SPLITS, Dataset, Problem, Split
 
 BAD_LEAK = 0.05  # of a split's images; from here on, AP is also given without them
@@ -24,39 +25,36 @@ class Leaks:
 
 def find_leaks(dataset: Dataset) -> Leaks:
     splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
-    if not splits or not all(has_pictures(split) for split in splits.values()):
+    if not splits or not all(split.has_pictures for split in splits.values()):
         return Leaks()
-    whole = concatenate(list(splits.values()))
-    groups = find_groups(whole, read_thumbnails(whole.paths))
+    thumbnails = {name: read_thumbnails(split.paths) for name, split in splits.items()}
     if len(splits) == 1:
-        return _within_one_split(whole, groups)
+        ((name, split),) = splits.items()
+        return _within_one_split(split, find_groups(split, thumbnails[name]))
 
     leaks = Leaks()
-    names = np.repeat(list(splits), [len(split) for split in splits.values()]).tolist()
-    # A group is named by its first image, and train comes first.
-    leaked = [image for image, first in enumerate(groups.tolist()) if names[first] != names[image]]
-    for image in leaked:
-        first = groups[image]
-        if file_digest(whole.paths[image]) == file_digest(whole.paths[first]):
-            kind = "image in two splits"
-            message = f"it is in {names[image]}, and in {names[first]} as {whole.paths[first]}"
-        else:
-            kind = "near-copy in another split"
-            message = f"it is in {names[image]}, and of one group with {whole.paths[first]} in {names[first]}"
-        leaks.problems.append(Problem(kind, whole.paths[image], message))
-    for name, split in splits.items():
-        if name != "train" and "train" in splits:
-            leaks.counts[name] = sum(names[image] == name and names[groups[image]] == "train" for image in leaked)
-            leaks.notes.append(describe_leak(name, leaks.counts[name], len(split)))
+    reported = set()
+    # Two splits at a time, as `train` and `evaluate` take them, so that all three give the same counts.
+    for earlier, later in combinations(splits, 2):
+        both = np.concatenate([thumbnails[earlier], thumbnails[later]])
+        leaked = find_leaked(splits[earlier], splits[later], both)
+        for image, original in leaked.items():
+            path = splits[later].paths[image]
+            if (later, path) not in reported:
+                leaks.problems.append(_problem(later, path, earlier, splits[earlier].paths[original]))
+            reported.add((later, path))
+        if earlier == "train":
+            leaks.counts[later] = len(leaked)
+            leaks.notes.append(describe_leak(later, len(leaked), len(splits[later])))
     if any(leaks_badly(count, len(splits[name])) for name, count in leaks.counts.items()):
         leaks.notes.append(RESPLIT_ADVICE)
     return leaks
 
 
-def leaked_images(train: Split, other: Split, thumbnails: ndarray) -> ndarray:
-    """The indices of the images in `other` with a near-copy in `train`. The thumbnails are of both, train's first."""
-    groups = find_groups(concatenate([train, other]), thumbnails)
-    return np.flatnonzero(groups[len(train) :] < len(train))
+def find_leaked(train: Split, other: Split, thumbnails: ndarray) -> dict[int, int]:
+    """The images in `other` with a near-copy in `train`, and one such. The thumbnails are of both, train's first."""
+    firsts = find_groups(concatenate([train, other]), thumbnails)[len(train) :]
+    return {image: first for image, first in enumerate(firsts.tolist()) if first < len(train)}
 
 
 def leaks_badly(count: int, total: int) -> bool:
@@ -102,6 +100,13 @@ def concatenate(splits: Sequence[Split]) -> Split:
         starts=np.concatenate([[0], counts.cumsum()]),
         **{name: np.concatenate([getattr(split, name) for split in splits]) for name in columns},
     )
+
+
+def _problem(split: str, path: str, other_split: str, other_path: str) -> Problem:
+    if file_digest(path) == file_digest(other_path):
+        return Problem("image in two splits", path, f"it is in {split}, and in {other_split} as {other_path}")
+    message = f"it is in {split}, and of one group with {other_path} in {other_split}"
+    return Problem("near-copy in another split", path, message)
 
 
 def _within_one_split(split: Split, groups: ndarray) -> Leaks:

@@ -14,6 +14,8 @@ GRID = 6
 PIXEL_BYTES = GRID * GRID
 MARK_BYTES = PIXEL_BYTES + 5
 SAME = 2  # grey levels by which saving an image again may move a cell
+SAME_ON_AVERAGE = 0.25  # and all cells, for the pixels to decide alone
+CORNER_STEPS = 2048  # across an image; a mark keeps the lowest byte of each mean corner
 LOOK_ALIKE = 12  # within this, pictures from a fixed camera differ only in their objects
 
 
@@ -86,10 +88,11 @@ class ImageMemory:
         brightness = brightness[order]
         trained = np.zeros(len(split), bool)
         held_out = np.zeros(len(split), bool)
+        rounding = 1 + 0.5 * CORNER_STEPS / _extents(split)  # a format may keep only whole pixels
         for image, mark in enumerate(marks_of(split, thumbnails).astype(np.int16)):
             start, stop = brightness.searchsorted(mark[:PIXEL_BYTES].mean() + np.array([-SAME, SAME]))
             nearby = order[start:stop]
-            matches = nearby[_matching(mark, remembered[nearby])]
+            matches = nearby[_matching(mark, remembered[nearby], rounding[image])]
             trained[image] = was_trained[matches].any()
             held_out[image] = was_held_out[matches].any()
         return trained, held_out
@@ -105,25 +108,32 @@ def marks_of(split: Split, thumbnails: ndarray) -> ndarray:
     """[n, MARK_BYTES], uint8."""
     counts = np.diff(split.starts)
     images = split.box_images()
-    corners = split.boxes / np.tile(np.maximum(split.sizes[images], 1), 2)
+    corners = split.boxes / _extents(split)[images]
     sums = np.zeros((len(split), 4))
     np.add.at(sums, images, corners)
-    mean_corners = 255 * sums / np.maximum(counts, 1)[:, None]
+    mean_corners = CORNER_STEPS * sums / np.maximum(counts, 1)[:, None]
     cells = shrink(thumbnails, GRID).reshape(len(split), PIXEL_BYTES)
-    return np.column_stack([cells, counts, mean_corners]).round().clip(0, 255).astype(np.uint8)
+    return (np.column_stack([cells, counts, mean_corners]).round() % 256).astype(np.uint8)
 
 
-def _matching(mark: ndarray, remembered: ndarray) -> ndarray:
+def _extents(split: Split) -> ndarray:
+    """[n, 4]: each image's width and height, twice."""
+    return np.tile(np.maximum(split.sizes, 1), 2)
+
+
+def _matching(mark: ndarray, remembered: ndarray, corner_tolerances: ndarray) -> ndarray:
     """Which of the remembered marks are of this picture."""
     differences = np.abs(remembered - mark)
-    pixel_distances = differences[:, :PIXEL_BYTES].max(1)
-    same_pixels = pixel_distances <= SAME
-    same_boxes = (differences[:, PIXEL_BYTES] == 0) & (differences[:, PIXEL_BYTES + 1 :].max(1) <= 1)
-    # Labels may have been corrected since, so they decide only among pictures that the grid cannot tell apart.
+    cells = differences[:, :PIXEL_BYTES]
+    corners = differences[:, PIXEL_BYTES + 1 :]
+    corners = np.minimum(corners, 256 - corners)
+    same_boxes = (differences[:, PIXEL_BYTES] == 0) & (corners <= corner_tolerances).all(1)
+    distances = cells.max(1)
     is_plain = np.ptp(mark[:PIXEL_BYTES]) <= LOOK_ALIKE
-    if is_plain or (pixel_distances <= LOOK_ALIKE).sum() > 1:
-        return same_pixels & same_boxes
-    return same_pixels
+    if is_plain or (distances <= LOOK_ALIKE).sum() > 1:
+        return (distances <= SAME) & same_boxes
+    # The grid tells this picture from all others, so its labels may have been corrected since.
+    return (distances <= SAME) & (same_boxes | (cells.mean(1) <= SAME_ON_AVERAGE))
 
 
 def _encode(marks: ndarray) -> str:

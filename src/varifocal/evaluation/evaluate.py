@@ -11,7 +11,6 @@ from numpy import ndarray
 
 from varifocal.console import progress_bar, say
 from varifocal.data import load_dataset
-from varifocal.data.copies.thumbnails import has_pictures
 from varifocal.data.names import listed, split_named
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
@@ -59,13 +58,15 @@ def run_evaluation(
         detector = load(model, device=device)
         dataset = load_dataset(data, format=format, with_test=wanted == "test")
         return _evaluate_detector(detector, dataset, wanted, threshold)
+    if not isinstance(data, str | os.PathLike) and len(data) > 1:
+        raise ValueError("results are scored on one data set at a time, as each has its own names and ids")
     return _evaluate_results(results, load_dataset(data, format=format, for_results=True), wanted, threshold)
 
 
 def with_leaks(evaluation: Evaluation) -> Evaluation:
     """With the counts of the images that the model has as good as seen, and the AP without them."""
     split = evaluation.split
-    if not has_pictures(split):
+    if not split.has_pictures:
         return evaluation
     memory = evaluation.detector.card.memory if evaluation.detector else None
     near_copies, trained_on = find_seen(split, evaluation.train, memory)
@@ -84,7 +85,7 @@ def _evaluate_results(results: Results, dataset: Dataset, wanted: str | None, th
 
 
 def _evaluate_detector(detector: Detector, dataset: Dataset, wanted: str | None, threshold: float | None) -> Evaluation:
-    if not all(map(has_pictures, dataset.splits.values())):
+    if not all(split.has_pictures for split in dataset.splits.values()):
         raise DataError("; ".join([f"{dataset.root}: a model needs the images", *dataset.remarks()]))
     name, split, train = select_images(dataset, wanted, detector.card)
     for remark in dataset.remarks():

@@ -4,10 +4,11 @@ from collections.abc import Set
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from varifocal.console import say
 from varifocal.data.copies.thumbnails import read_thumbnails
-from varifocal.data.leaks import describe_leak, leaked_images, leaks_badly
+from varifocal.data.leaks import describe_leak, find_leaked, leaks_badly
 from varifocal.data.memory import ImageMemory
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.scored import Scored
@@ -29,12 +30,22 @@ def find_seen(split: Split, train: Split | None, memory: ImageMemory | None) -> 
     near_copies = None
     trained_on = None
     if train is not None:
-        leaked = leaked_images(train, split, np.concatenate([read_thumbnails(train.paths), thumbnails]))
-        near_copies = {split.paths[image] for image in leaked}
+        near_copies = _near_copies(split, thumbnails, train, memory)
     if memory is not None:
         was_trained_on, _ = memory.recognise(split, thumbnails)
         trained_on = {split.paths[image] for image in np.flatnonzero(was_trained_on)}
     return near_copies, trained_on
+
+
+def _near_copies(split: Split, thumbnails: ndarray, train: Split, memory: ImageMemory | None) -> set[str]:
+    train_thumbnails = read_thumbnails(train.paths)
+    if memory and memory.left_out:  # training passed over the files that val has too, so those are no leak
+        was_trained_on, _ = memory.recognise(train, train_thumbnails)
+        if was_trained_on.any():
+            train = train.subset(np.flatnonzero(was_trained_on))
+            train_thumbnails = train_thumbnails[was_trained_on]
+    leaked = find_leaked(train, split, np.concatenate([train_thumbnails, thumbnails]))
+    return {split.paths[image] for image in leaked}
 
 
 def leak_figures(

@@ -9,7 +9,6 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal import files
-from varifocal.data.copies.thumbnails import has_pictures
 from varifocal.data.leaks import concatenate
 from varifocal.evaluation.average_precision import run_coco
 from varifocal.evaluation.evaluate import Evaluation
@@ -101,7 +100,7 @@ def _scores(
         "confusion": charts.confusion(split, classes, kept),
         "ranking": charts.ranking(split, evaluation.found),
     }
-    if has_pictures(split):
+    if split.has_pictures:
         values["worst"] = galleries.worst_images(_pictures(evaluation, split), classes, kept)
     return values
 
@@ -141,7 +140,7 @@ def _suspects(evaluation: Evaluation, on_train: Evaluation | None, thresholds: n
     values: dict[str, Any] = {"suspect_count": len(firm)}
     if on_train and evaluation.train:
         values["train_sample"] = (len(on_train.split), len(evaluation.train))
-    if has_pictures(whole):
+    if whole.has_pictures:
         pictures = _pictures(evaluation, whole)
         values["suspects"] = galleries.suspect_labels(pictures, evaluation.classes, suspects, split_names)
     names = {each.image: _shareable(whole.paths[each.image], evaluation.root) for each in suspects}

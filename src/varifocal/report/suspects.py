@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import has_pictures, read_thumbnails
+from varifocal.data.copies.thumbnails import read_thumbnails
 from varifocal.data.formats.table import escaped
 from varifocal.data.leaks import find_groups
 from varifocal.evaluation.matching import MATCH_IOU, largest_of_each, pairs_of
@@ -89,7 +89,7 @@ def _disputed(
 
 def without_copies(suspects: Sequence[Suspect], split: Split) -> list[Suspect]:
     """Where near-copies have the same fault with the same classes, only the image where it is strongest stays."""
-    if not (suspects and has_pictures(split)):
+    if not (suspects and split.has_pictures):
         return list(suspects)
     images = list(dict.fromkeys(suspect.image for suspect in suspects))[:MAX_GROUPED]
     involved = split.subset(images)

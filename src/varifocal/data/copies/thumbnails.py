@@ -1,6 +1,5 @@
 """Small grey squares that stand for images."""
 
-import os
 from collections.abc import Sequence
 from itertools import batched
 
@@ -11,7 +10,7 @@ from PIL import Image
 from varifocal.console import progress_bar
 from varifocal.data.images import read_image
 from varifocal.prefetch import CORES, prefetched
-from varifocal.records import DataError, Split
+from varifocal.records import DataError
 
 SIDE = 48
 FILES_PER_TASK = 32
@@ -52,7 +51,3 @@ def shrink(thumbnails: ndarray, side: int) -> ndarray:
     cell = SIDE // side
     rows = thumbnails.reshape(-1, side, cell, SIDE).sum(2, dtype=np.uint16)
     return rows.reshape(-1, side, side, cell).sum(3, dtype=np.float32) / cell**2
-
-
-def has_pictures(split: Split) -> bool:
-    return os.path.isabs(split.paths[0]) and os.path.isfile(split.paths[0])
