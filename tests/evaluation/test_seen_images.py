@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -40,6 +41,8 @@ def test_a_leaking_validation_split_gets_a_clean_figure_in_training_and_after(sh
     for name in "0000", "0001":
         (data / f"images/val/{name}.jpg").write_bytes((data / f"images/train/{name}.jpg").read_bytes() + b"\0")
         shutil.copy(data / f"labels/train/{name}.txt", data / "labels/val")
+    for path in data.glob("*/train/0002.*"):  # the same file, which is not trained on and so does not count
+        shutil.copy(path, path.parent.with_name("val"))
     varifocal.train(data, out=tmp_path / "run", steps=1, **TINY | {"report": True})
     assert "2 of 6 val images have a near-copy in train" in capsys.readouterr().err
     best = json.loads((tmp_path / "run/metrics.json").read_text())["best"]
@@ -64,3 +67,11 @@ def test_a_threshold_changes_precision_and_recall_but_not_ap(run):
     outputs = [run("evaluate", SAVED / "version1/run", SAVED / "data", "--json", "--threshold", t)[1] for t in (0, 1)]
     low, high = map(json.loads, outputs)
     assert low["AP"] == high["AP"] > 0 and low["recall"] > high["recall"] == 0
+
+
+def test_the_example_in_the_manual(tmp_path, monkeypatch):
+    shutil.copytree(SAVED / "version1/run", tmp_path / "run")
+    shutil.copytree(SAVED / "data", tmp_path / "my-dataset")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/evaluation.md").read_text("utf-8"), re.S)[1], names := {})
+    assert names["figures"]["AP"] == pytest.approx(varifocal.evaluate("run", "my-dataset")["AP"])
