@@ -40,6 +40,10 @@ class Account:
             first = self._counts.get((what, used, reason)) or Entry(what, self.shown(path), 0, used, reason)
             self._counts[what, used, reason] = first._replace(number=first.number + number)
 
+    def ignore_all(self, what: str, paths: list[str], reason: str) -> None:
+        if paths:
+            self.count(what, paths[0], reason, len(paths), used=False)
+
     def field(self, what: str, name: str, reason: str, *, used: bool) -> None:
         """A column or an attribute, however many files have it."""
         self._fields.setdefault((what, name, used), Entry(what, name, 1, used, reason))

@@ -30,6 +30,11 @@ def box_kind(*, crowd: bool, difficult: bool) -> int:
     return DIFFICULT if difficult else ORDINARY
 
 
+def images_by_split(splits: Sequence[str | None]) -> dict[str | None, list[int]]:
+    """From the split of each image."""
+    return {split: [image for image, each in enumerate(splits) if each == split] for split in dict.fromkeys(splits)}
+
+
 @dataclass
 class Labels:
     """Part of one split. The columns of boxes are lists while a reader fills them, and arrays after `pack`."""
@@ -102,9 +107,7 @@ class Labels:
 
     def divide(self, splits: Sequence[str | None]) -> list[Labels]:
         """By the split of each image."""
-        members: dict[str | None, list[int]] = {}
-        for image, split in enumerate(splits):
-            members.setdefault(split, []).append(image)
+        members = images_by_split(splits)
         if len(members) > 1:
             return [self.subset(images, split) for split, images in members.items()]
         return [replace(self, split=next(iter(members), self.split))]

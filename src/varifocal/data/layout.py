@@ -11,6 +11,7 @@ import msgspec
 import yaml
 
 from varifocal import files
+from varifocal.data.names import SplitName
 from varifocal.data.text import read_yaml
 from varifocal.records import FORMAT_NAMES, DataError
 
@@ -35,7 +36,6 @@ _HELP = """\
 # `lists: {train: [FILE], val: [FILE]}` at the top divides the images by the files that name them.
 """
 
-type SplitName = Literal["train", "val", "test", "trainval"]
 type BoxForm = Literal["xyxy", "yxyx", "xywh", "cxcywh", "polygon"]
 type Units = Literal["pixels", "fractions", "percent"]
 type Angles = Literal["degrees", "radians", "ignore"]
@@ -45,6 +45,7 @@ class Columns(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The headers of a table's columns, or their numbers from 1."""
 
     image: str | None = None
+    folder: str | None = None  # of the image
     label: str | None = msgspec.field(default=None, name="class")
     box: list[str] = []  # one for each value, or one that holds them all
     angle: str | None = None

@@ -30,12 +30,12 @@ def account_for_the_rest(reading: Reading, parts: list[Labels], *, is_format_giv
         others = [prefix + name for name in names if prefix + name not in named]
         images = [path for path in others if is_image(path)]
         if skips_test and tree.split_of(folder) not in ("train", "val"):
-            account.count("image", folder, f"no label names it, or {TEST_UNREAD}", len(images), used=False)
+            account.ignore_all("image", images, f"no label names it, or {TEST_UNREAD}")
         else:
-            account.count("image", folder, "no label names it", len(images), used=False)
+            account.ignore_all("image", images, "no label names it")
             unnamed += images
-        videos = sum(map(is_video, others))
-        account.count("video", folder, "only frames that are saved as images can be labelled", videos, used=False)
+        videos = [path for path in others if is_video(path)]
+        account.ignore_all("video", videos, "only frames that are saved as images can be labelled")
 
     account.ignore_files(tree.predicted, "`predict` wrote it")
     unread = {path: kind for path, kind in reading.kinds.items() if path not in account.files}
@@ -44,8 +44,30 @@ def account_for_the_rest(reading: Reading, parts: list[Labels], *, is_format_giv
         if is_format_given:
             suspects = [path for path in suspects if unread[path] == "empty"]
         _check_unread(reading, parts, suspects, unnamed, skips_test)
+    if not account.is_stated:
+        _check_lost_splits(reading, parts, unread)
     for path, kind in unread.items():
         account.ignore_files([path], _reason(reading, kind, skips_test))
+
+
+def _check_lost_splits(reading: Reading, parts: list[Labels], unread: dict[str, str]) -> None:
+    """A file that is named like the labels of a split that we lack may be those labels, damaged or still packed."""
+    read = {labels.split for labels in parts} | {part.split for part in reading.layout.parts} | {*reading.layout.lists}
+    suffixes = {os.path.splitext(part.labels or "")[1].lower() for part in reading.layout.parts} - {""}
+    for path, kind in unread.items():
+        name = stem(path)
+        split = split_named(name) or reading.tree.split_of(os.path.dirname(path))
+        if split in (None, "trainval") or split in read or kind in (*TITLES, "results", "layout"):
+            continue
+        looks_like_labels = _LABEL_WORDS.search(name) or split_named(name, alone=True)
+        if kind == "archive":
+            reading.account.note(f"{reading.tree.shown(path)} is not unpacked, and there is no {split} split")
+        elif looks_like_labels and path.lower().endswith(tuple(suffixes)):
+            message = f"{path} is named like the labels of {split}, but no boxes can be read from it"
+            if split == "test":  # whose labels are often withheld
+                reading.account.note(message)
+            else:
+                reading.account.doubt(message, "mend it, or list the files to read")
 
 
 def _reason(reading: Reading, kind: str, skips_test: bool) -> str:

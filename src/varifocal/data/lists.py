@@ -12,11 +12,10 @@ from varifocal.data import table_header
 from varifocal.data.account import Account
 from varifocal.data.images import is_image
 from varifocal.data.labels import Labels
-from varifocal.data.layout import SplitName
-from varifocal.data.names import key, listed, split_named, splits_among, stem, tails
+from varifocal.data.names import SplitName, key, listed, split_named, splits_among, stem, tails
 from varifocal.data.text import decode_json, read_names, read_text
 from varifocal.data.tree import Tree
-from varifocal.records import SPLITS, DataError
+from varifocal.records import DataError
 
 
 class _Image(msgspec.Struct):
@@ -41,7 +40,7 @@ def find_lists(tree: Tree, kinds: dict[str, str], label_files: set[str]) -> dict
     wanted = [(by_stem[stem(path)], path) for path in candidates if stem(path) in by_stem]
     for path in candidates:
         if stem(path) not in by_stem and not path.lower().endswith((".txt", ".json")):
-            wanted += [(split, path) for split in SPLITS]
+            wanted += [(split, path) for split in ("train", "val", "test")]
     if not wanted:
         return {}
 
@@ -56,7 +55,7 @@ def find_lists(tree: Tree, kinds: dict[str, str], label_files: set[str]) -> dict
                 continue
             raise
         if names & stems or (names and not stems):
-            lists[split].append(path)  # type: ignore[index]
+            lists[split].append(path)
             covered |= names
     # A single list divides nothing if it is for training, or names every image.
     if len(lists) == 1 and (lists.keys() <= {"train", "trainval"} or (stems and covered >= stems)):

@@ -74,6 +74,9 @@ class Loader:
         best = formats[0]
         differences: list[Problem] = []
         if len(formats) > 1:
+            formats = [name for name in formats if self._may_have_parts(name)] or formats
+            best = formats[0]
+        if len(formats) > 1:
             formats, best, differences = self._compare(formats)
 
         reading, parts = self._read(best, with_test)
@@ -88,6 +91,13 @@ class Loader:
         divided = lists.divide(parts, reading.layout.lists, account)
         account_for_the_rest(reading, parts, is_format_given=self.format is not None)
         return _assemble(reading, divided, with_test=with_test, for_results=for_results)
+
+    def _may_have_parts(self, format: str) -> bool:
+        """A stray file may look like labels, which is no reason to read the real ones twice."""
+        try:
+            return bool(settle(self.tree, self.kinds, format, Account(self.tree.shown)).parts)
+        except DataError:
+            return True
 
     def _compare(self, formats: list[str]) -> tuple[list[str], str, list[Problem]]:
         """The formats that were compared, the one to read, and where the others differ from it."""

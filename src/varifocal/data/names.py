@@ -6,8 +6,11 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
+from typing import Literal
 
-_SPLIT_WORDS = {
+type SplitName = Literal["train", "val", "test", "trainval"]
+
+_SPLIT_WORDS: dict[SplitName, str] = {
     "trainval": r"train(ing)?[ _-]?val(id|idation)?",
     "train": r"train(ing)?",
     "test": r"test(ing)?",
@@ -28,7 +31,7 @@ def _lowered(name: str) -> str:
 
 
 @cache
-def split_named(name: str, *, alone: bool = False) -> str | None:
+def split_named(name: str, *, alone: bool = False) -> SplitName | None:
     """The split that a file or folder name mentions; with `alone`, only if it says nothing else."""
     words = _lowered(name)
     for split, pattern in _SPLIT_WORDS.items():
@@ -51,7 +54,7 @@ def is_role(name: str) -> bool:
     return not topic(name) and not any(part.isdecimal() for part in name.split("/"))
 
 
-def splits_among(names: Iterable[str], *, in_a_split: bool = False) -> dict[str, str]:
+def splits_among(names: Iterable[str], *, in_a_split: bool = False) -> dict[str, SplitName]:
     """Which of these neighbouring names stand for splits.
 
     `cars_test` does beside `cars_train`, but `test_strip` is a class beside `syringe`, or inside `train`.

@@ -1,12 +1,12 @@
 """What every format's reader is given."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from varifocal.data.account import Account
 from varifocal.data.images import is_image
-from varifocal.data.labels import Labels
+from varifocal.data.labels import Labels, images_by_split
 from varifocal.data.layout import Layout, Part
 from varifocal.data.lookup import Asker
 from varifocal.data.names import key, stem
@@ -85,12 +85,9 @@ class Reading:
             return files
         return [path for folder in self.tree.folders_at(part.labels) for path in files_in(folder)]
 
-    def find_images(self, labels: Labels, part: Part, splits: list[str | None] | None = None) -> None:
+    def find_images(self, labels: Labels, part: Part, splits: Sequence[str | None] | None = None) -> None:
         """Look for the images of one file, whose `paths` are still as written. `splits` may give each one's."""
-        members: dict[str | None, list[int]] = {}
-        for image, split in enumerate(splits or ()):
-            members.setdefault(split, []).append(image)
-        for split, images in (members or {labels.split: range(len(labels.paths))}).items():
+        for split, images in images_by_split(splits or [labels.split] * len(labels.paths)).items():
             names = [labels.paths[image] for image in images]
             paths = self.tree.lookup.find_all(names, Asker(part.labels or "", split, part.images))
             for image, path in zip(images, paths):

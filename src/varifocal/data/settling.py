@@ -1,14 +1,13 @@
 """The second step of loading: from the files that were discovered to a layout for each format among them."""
 
 import os
-from typing import cast
 
 from varifocal.data.account import Account
 from varifocal.data.discovery import FOREIGN, refusal
 from varifocal.data.formats import voc, yolo_layout
-from varifocal.data.layout import Layout, Part, SplitName
+from varifocal.data.layout import Layout, Part
 from varifocal.data.lists import find_lists
-from varifocal.data.names import listed, split_named, splits_among, stem, topic
+from varifocal.data.names import SplitName, listed, split_named, splits_among, stem, topic
 from varifocal.data.tree import Tree
 from varifocal.records import FORMAT_NAMES, DataError, Problem
 
@@ -25,7 +24,8 @@ class NoLabelsError(DataError):
 def formats_present(tree: Tree, kinds: dict[str, str], wanted: str | None) -> list[str]:
     """The formats that there are labels in, the preferred first; or only the one that is `wanted`."""
     present = set(kinds.values())
-    if yolo_layout.is_described(tree):
+    is_foreign_file = tree.lone and not present.isdisjoint(FOREIGN)
+    if not is_foreign_file and yolo_layout.is_described(tree):
         present.add("yolo")
     formats = [name for name in FORMAT_NAMES if name in present]
     if wanted in formats or (wanted and tree.lone and "archive" not in present):
@@ -38,7 +38,7 @@ def formats_present(tree: Tree, kinds: dict[str, str], wanted: str | None) -> li
     if formats:
         raise DataError(f"{tree.root}: found no {wanted} labels, but there are labels in {', '.join(formats)}")
     by_suffix = _BY_SUFFIX.get(os.path.splitext(tree.lone or "")[1].lower())
-    if by_suffix and present <= {"other", "unknown", "results"}:
+    if by_suffix and present <= {"other", "results"}:
         return [by_suffix]
     raise nothing_found(tree, kinds)
 
@@ -73,7 +73,7 @@ def settle(tree: Tree, kinds: dict[str, str], format: str, account: Account) -> 
         parts = voc.settle(tree, files)
     elif format == "labelme" and not tree.lone:
         folders = dict.fromkeys(map(os.path.dirname, files))
-        parts = [Part(cast(SplitName, tree.split_of(folder)), folder) for folder in folders]
+        parts = [Part(tree.split_of(folder), folder) for folder in folders]
     else:
         parts = _file_parts(tree, files, format, account)
 
@@ -98,13 +98,14 @@ def _file_parts(tree: Tree, files: list[str], format: str, account: Account) -> 
     for path in files:
         name = stem(path)
         of_folder = tree.split_of(os.path.dirname(path))
+        split: SplitName | None
         if of_folder and topic(name):
             split = in_pairs.get(name, of_folder)
         elif has_other_topics or of_folder:
             split = by_name.get(name, of_folder)
         else:
             split = split_named(name)
-        parts.append(Part(cast(SplitName, split), path))
+        parts.append(Part(split, path))
     return parts
 
 

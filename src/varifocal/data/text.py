@@ -96,4 +96,4 @@ def number(text: str | None, where: str, name: str) -> float:
 
 
 def is_true(value: object) -> bool:
-    return str(value).strip().lower() in ("1", "1.0", "true", "yes")
+    return value is not None and str(value).strip().lower() in ("1", "1.0", "true", "yes")

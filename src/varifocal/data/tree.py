@@ -8,7 +8,7 @@ from pathlib import Path
 
 from varifocal.data.images import is_image
 from varifocal.data.lookup import ImageLookup
-from varifocal.data.names import is_role, is_within, key, split_named, splits_among
+from varifocal.data.names import SplitName, is_role, is_within, key, split_named, splits_among
 from varifocal.files import outputs_of
 from varifocal.records import DataError
 
@@ -115,21 +115,21 @@ class Tree:
             return "."
         return path.removeprefix(self.prefix)
 
-    def split_of(self, folder: str) -> str | None:
+    def split_of(self, folder: str) -> SplitName | None:
         """The split that a folder lies in, not counting the data folder's own name or those above it."""
         if is_within(folder, self.root):
             return self._splits.get(folder)
         return next(filter(None, map(split_named, reversed(Path(folder).parts[-2:]))), None)
 
     @cached_property
-    def _splits(self) -> dict[str, str | None]:
+    def _splits(self) -> dict[str, SplitName | None]:
         children: dict[str, dict[str, None]] = defaultdict(dict)
         for folder, names in self.folders.items():
             if any(is_image(name) or name.lower().endswith((".xml", ".txt", ".json", ".csv")) for name in names):
                 while folder.startswith(self.prefix) and folder != self.root:
                     folder, name = os.path.split(folder)
                     children[folder][name] = None
-        splits: dict[str, str | None] = {self.root: None}
+        splits: dict[str, SplitName | None] = {self.root: None}
         for parent in sorted(children, key=len):
             stated = splits_among(children[parent], in_a_split=splits[parent] is not None)
             for name in children[parent]:

@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import chain, compress, repeat
 from operator import attrgetter
 from pathlib import Path
@@ -76,22 +77,28 @@ def read(reading: Reading) -> list[Labels]:
     return reading.each_part(_read_file)
 
 
-def _parse(path: str) -> tuple[_File[Any], dict[str, str]]:
-    """The file, and for each field that its annotations have beyond COCO's, the attribute that holds it."""
+@cache
+def _file_with(extras: tuple[str, ...]) -> Any:
+    """The type of a file whose annotations have these fields beyond COCO's, as `extra0`, `extra1` and so on."""
+    names = {f"extra{number}": name for number, name in enumerate(extras)}
+    fields: list[Any] = [(attribute, Any, None) for attribute in names]
+    annotation = msgspec.defstruct("Annotation", fields, bases=(_Annotation,), rename=names, gc=False)
+    return _File[annotation]  # type: ignore[valid-type]
+
+
+def _parse(path: str) -> tuple[_File[Any], tuple[str, ...]]:
+    """The file, and the fields that its annotations have beyond COCO's."""
     contents = Path(path).read_bytes()
-    extras: dict[str, str] = {}
+    extras: tuple[str, ...] = ()
     while True:
-        fields: list[Any] = [(attribute, Any, None) for attribute in extras.values()]
-        names = {attribute: name for name, attribute in extras.items()}
-        annotation = msgspec.defstruct("Annotation", fields, bases=(_Annotation,), rename=names, gc=False)
         try:
-            return decode_json(path, contents, _File[annotation]), extras  # type: ignore[valid-type]
+            return decode_json(path, contents, _file_with(extras)), extras
         except DataError as error:
             # The parser tells of a field only by refusing it. Most are met in the first annotation.
             unknown = _UNKNOWN_FIELD.search(str(error))
             if not unknown or len(extras) == MAX_EXTRA_FIELDS:
                 raise
-            extras[unknown[1]] = f"extra{len(extras)}"
+            extras += (unknown[1],)
 
 
 def _read_file(reading: Reading, part: Part) -> list[Labels]:
@@ -120,8 +127,11 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
     labels.labels = _read_classes(document, labels, reading, path)
     angles = {}
     if labels.images.min(initial=0) < 0 or {len(annotation.bbox or ()) for annotation in annotations} != {4}:
-        angles = _mend_boxes(annotations, extras, part, reading)
-        annotations = _drop_incomplete(annotations, labels, reading, path)
+        annotations = _complete(annotations, labels, reading, path)
+        angles = _take_angles(annotations)
+    if angles and "bbox_mode" not in extras and not (part.box and part.angles):
+        setting = "`box: cxcywh` or `xywh`, and `angles: degrees`, `radians` or `ignore`,"
+        raise unsettled(f"{path}: a bbox has five numbers, of which the last may be an angle", setting)
     _read_boxes(annotations, extras, angles, labels, part, reading)
     return labels.divide(splits) if splits else [labels]
 
@@ -160,29 +170,18 @@ def _read_classes(document: _File[Any], labels: Labels, reading: Reading, path: 
     return classes[places]
 
 
-def _mend_boxes(annotations: list[Any], extras: dict[str, str], part: Part, reading: Reading) -> dict[int, float]:
-    """Leave each bbox with four values or none. Returns the fifth values, by the `id` of their annotations."""
-    angles = {}
-    path = part.labels or ""
+def _complete(annotations: list[Any], labels: Labels, reading: Reading, path: str) -> list[Any]:
+    """The annotations that have an image, and a box or a polygon to make one from. `labels` loses the others too."""
     for annotation in annotations:
-        values = annotation.bbox or ()
-        if len(values) == 5:
-            if "bbox_mode" not in extras and not (part.box and part.angles):
-                setting = "`box: cxcywh` or `xywh`, and `angles: degrees`, `radians` or `ignore`,"
-                raise unsettled(f"{path}: a bbox has five numbers, of which the last may be an angle", setting)
-            angles[id(annotation)] = values[4] or 0
-            annotation.bbox = values[:4]
-        elif len(values) != 4:
-            annotation.bbox = None
-            with suppress(msgspec.MsgspecError, ValueError):  # there is none, or it is a mask
-                points = [*chain.from_iterable(msgspec.json.decode(annotation.segmentation, type=list[list[float]]))]
-                left, top, right, bottom = shapes.around_points(points)
-                annotation.bbox = left, top, right - left, bottom - top
-                reading.account.count("shape", path, shapes.POLYGON, used=True)
-    return angles
+        if len(annotation.bbox or ()) in (4, 5):
+            continue
+        annotation.bbox = None
+        with suppress(msgspec.MsgspecError, ValueError):  # there is no segmentation, or it is a mask
+            polygons = msgspec.json.decode(annotation.segmentation, type=list[list[float]])
+            left, top, right, bottom = shapes.around_points(list(chain.from_iterable(polygons)))
+            annotation.bbox = left, top, right - left, bottom - top
+            reading.account.count("shape", path, shapes.POLYGON, used=True)
 
-
-def _drop_incomplete(annotations: list[Any], labels: Labels, reading: Reading, path: str) -> list[Any]:
     usable = (labels.images >= 0) & np.array([bool(annotation.bbox) for annotation in annotations], bool)
     if dropped := int((~usable).sum()):
         message = "dropped: no bbox of four numbers, or an image_id that is not listed"
@@ -192,9 +191,17 @@ def _drop_incomplete(annotations: list[Any], labels: Labels, reading: Reading, p
     return list(compress(annotations, usable))
 
 
+def _take_angles(annotations: list[Any]) -> dict[int, float]:
+    """Take the fifth value from each bbox that has one."""
+    angles = {row: annotation.bbox[4] for row, annotation in enumerate(annotations) if len(annotation.bbox) == 5}
+    for row in angles:
+        annotations[row].bbox = annotations[row].bbox[:4]
+    return angles
+
+
 def _read_boxes(
     annotations: list[Any],
-    extras: dict[str, str],
+    extras: tuple[str, ...],
     fifth_values: dict[int, float],
     labels: Labels,
     part: Part,
@@ -206,7 +213,7 @@ def _read_boxes(
     labels.kinds = bytearray([CROWD if each.iscrowd else DIFFICULT if each.difficult else 0 for each in annotations])
     labels.pack()
 
-    fields = {name: list(_column(annotations, attribute)) for name, attribute in extras.items()}
+    fields = {name: list(_column(annotations, f"extra{number}")) for number, name in enumerate(extras)}
     # CVAT and Datumaro gather their own fields under `attributes`.
     nested = [each if isinstance(each, dict) else {} for each in fields.pop("attributes", [])]
     for name in set().union(*nested) - fields.keys():
@@ -217,15 +224,14 @@ def _read_boxes(
     reading.account.attributes([*fields, *standard], _MEANINGS)
     if any(len(each.segmentation) > len("[]  ") for each in annotations[:1000]):
         reading.account.field("attribute", "segmentation", "the bbox is used", used=False)
-    for name, kind in ("difficult", DIFFICULT), ("ignore", CROWD):
+    for name, kind in ("difficult", DIFFICULT), ("ignore", CROWD), ("iscrowd", CROWD):
         if name in fields:
             labels.kinds[list(map(is_true, fields[name]))] = kind
 
     if "bbox_mode" in fields and not part.box:
         _follow_box_mode(set(map(str, fields["bbox_mode"])), part)
     units.interpret(labels, part, "xywh", is_sure=False)
-    angles = {row: fifth_values.get(id(each), 0) for row, each in enumerate(annotations if fifth_values else ())}
-    units.rotate(labels, part, angles, "the fifth number of bbox", reading.account)
+    units.rotate(labels, part, fifth_values, "the fifth number of bbox", reading.account)
     for name in fields.keys() & _ANGLE_FIELDS:
         angles = {row: angle for row, angle in enumerate(fields[name]) if isinstance(angle, int | float)}
         units.rotate(labels, part, angles, f"`{name}`", reading.account)

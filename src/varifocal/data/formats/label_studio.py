@@ -33,7 +33,7 @@ def read(reading: Reading) -> list[Labels]:
 
 def _read_file(reading: Reading, part: Part) -> list[Labels]:
     path = reading.file_of(part)
-    document = decode_json(path, Path(path).read_bytes(), list[Json] | Json, "Label Studio")  # type: ignore[arg-type,var-annotated]
+    document = decode_json(path, Path(path).read_bytes(), list[Json] | Json, "Label Studio")  # type: ignore[arg-type]
     labels = Labels(part.split, fractions=True)
     try:
         tasks = _annotated_tasks(reading, document if isinstance(document, list) else [document], path)

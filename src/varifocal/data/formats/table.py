@@ -40,6 +40,7 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
     if not rows:
         account.note(f"{account.shown(path)} has a header, but no rows")
     elif not is_stated:
+        table_columns.find_folder_column(header, list(rows.values()), part.columns)
         table_columns.check_class_column(path, header, list(rows.values()), part)
     table_columns.account_for(header, part.columns, account)
 
@@ -94,6 +95,7 @@ def _read_rows(
     # A column that is absent has the place -1, where each row is blank.
     image_at, class_at, split_at = map(header.place, (columns.image, columns.label, columns.split))
     crowd_at, difficult_at, angle_at = map(header.place, (columns.crowd, columns.difficult, columns.angle))
+    folder_at = header.place(columns.folder)
     box_at = list(map(header.place, columns.box))
     size_at = list(map(header.place, (columns.image_width, columns.image_height)))
     numeric = [*size_at, angle_at, *(box_at if len(box_at) > 1 else ())]
@@ -111,6 +113,8 @@ def _read_rows(
         written = _unescaped(row[image_at])
         if not written:
             raise DataError(f"{where}: the image's name is missing")
+        if row[folder_at]:
+            written = f"{row[folder_at]}/{written}"
         if (split, written) not in images:
             width, height = (number(header.cells[at], row[at] or "0") for at in size_at)
             images[split, written] = labels.add_image(None, written, path, (width, height))

@@ -18,9 +18,11 @@ _HARMLESS = re.compile(
     r"|(annotation|ann|box|bbox|object|track|region|row|image|img|patient|video|frame|sequence)(id|idx|index|no)"
     r"|(image|img)?(width|height)|[xy](min|max|center|centre)?|[wh]|frame|video|folder|numboxes|license"
 )
-_CLASS_WORDS = re.compile(r"class|label|categor")
+_CLASS_WORDS = re.compile(r"^(?!is|has|num).*(class|label|categor(y|ies))(e?s|name|id|idx|index|no|num|str|type)?$")
+_FOLDER_NAMES = re.compile(r"(image|img|sub)?(folder|dir|directory)|(video|sequence|seq|clip|camera|cam)(id|name)?")
 _ROLES = {
     "image": "the image",
+    "folder": "the image's folder",
     "label": "the class",
     "angle": "the box's angle",
     "image_width": "the image's size",
@@ -88,6 +90,17 @@ def _without_header(path: str, row: Header, part: Part, account: Account) -> Hea
     return table_header.numbered(row)
 
 
+def find_folder_column(header: Header, rows: list[list[str]], columns: Columns) -> None:
+    """Where one image name comes with several values of such a column, it stands for several images."""
+    image = header.place(columns.image)
+    for place, title in enumerate(header.cells):
+        if not _FOLDER_NAMES.fullmatch(plain(title)):
+            continue
+        if len({(row[image], row[place]) for row in rows}) > len({row[image] for row in rows}):
+            columns.folder = title
+            return
+
+
 def check_class_column(path: str, header: Header, rows: list[list[str]], part: Part) -> None:
     """Stop if a column that we would ignore may hold the classes. `part.columns` then has it as the best guess."""
     assert part.columns
@@ -103,19 +116,20 @@ def check_class_column(path: str, header: Header, rows: list[list[str]], part: P
         if not suspects:
             return
         part.columns.label = suspects[0]
-        if len(suspects) == 1 and _CLASS_WORDS.search(plain(suspects[0])):
+        if sum(bool(_CLASS_WORDS.search(plain(name))) for name in suspects) == 1:
             return
         message = f"{path}: no column is known to hold the class, and {listed(suspects)} would be unused"
         raise unsettled(message, "the `class` among the `columns`, or leave it out for a single class,")
 
     chosen = part.columns.label
-    classes = [row[header.place(chosen)] for row in rows]
+    place = header.place(chosen)
+    classes = [row[place] for row in rows]
+    is_vague = not _CLASS_WORDS.search(plain(chosen))  # such as `name` or `type`
     for name in suspects:
-        is_named_so = _CLASS_WORDS.search(plain(name)) or (
-            plain(name) in CLASS_NAMES and not _CLASS_WORDS.search(plain(chosen))
-        )
+        is_rival = _CLASS_WORDS.search(plain(name))
+        is_rival_of_vague = plain(name) in CLASS_NAMES or (len(set(classes)) == 1 and not is_number(others[name][0]))
         tells_more = len(set(zip(classes, others[name]))) > len(set(classes))
-        if is_named_so and tells_more:
+        if tells_more and (is_rival or (is_vague and is_rival_of_vague)):
             raise unsettled(f"{path}: the class could be in {chosen} or in {name}", "the `class` among the `columns`")
 
 

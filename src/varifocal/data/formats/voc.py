@@ -6,13 +6,12 @@ from collections import defaultdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import cast
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from varifocal.data import shapes, units
 from varifocal.data.images import is_image
 from varifocal.data.labels import Labels, box_kind
-from varifocal.data.layout import Part, SplitName
+from varifocal.data.layout import Part
 from varifocal.data.lookup import Asker, best_ranked
 from varifocal.data.names import key, listed, split_named, stem, tails
 from varifocal.data.reading import Reading
@@ -39,12 +38,12 @@ def settle(tree: Tree, files: list[str]) -> list[Part]:
         in_place = folder[-2:] == ["imagesets", "main"] or folder[-1] == "imagesets"
         if in_place and (split := split_named(stem(path), alone=True)):
             home = next(each.parent for each in Path(path).parents if key(each.name) == "imagesets")
-            parts.append(Part(cast(SplitName, split), str(home), names=path))
+            parts.append(Part(split, str(home), names=path))
     homes = tuple(os.path.join(part.labels or "", "") for part in parts)
     named = _listed_files(tree, parts)
     for unlisted in dict.fromkeys(os.path.dirname(path) for path in files if path not in named):
         split = None if os.path.join(unlisted, "").startswith(homes) else tree.split_of(unlisted)
-        parts.append(Part(cast(SplitName, split), unlisted))
+        parts.append(Part(split, unlisted))
     return parts
 
 

@@ -113,7 +113,7 @@ class _Reader:
         if not unread or self.tree.lone:
             return
 
-        paired = {}
+        paired: dict[str, str] = {}
         label_folders = set()
         for folder in self.tree.folders:
             part = next((part for part in self.reading.layout.parts if part.images == folder), Part())

@@ -2,11 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from varifocal.data.account import Account
 from varifocal.data.images import is_image
-from varifocal.data.layout import MARK, Part, SplitName
+from varifocal.data.layout import MARK, Part
 from varifocal.data.lookup import Asker
 from varifocal.data.names import is_within, key, listed, split_named, stem
 from varifocal.data.text import read_lines, read_names, read_text, read_yaml
@@ -102,7 +102,7 @@ def _declared_parts(tree: Tree, path: str, settings: dict[str, Any], account: Ac
     parts = []
     base = settings.get("path")
     for name, value in settings.items():
-        split = cast(SplitName, split_named(name, alone=True))
+        split = split_named(name, alone=True)
         for entry in (value if isinstance(value, list) else [value]) if split else ():
             if not isinstance(entry, str) or entry in ("", "null", "~", "None"):
                 continue
@@ -117,7 +117,7 @@ def _declared_parts(tree: Tree, path: str, settings: dict[str, Any], account: Ac
                 parts.append(Part(split, names=target))
 
     for file in sorted(set(_candidates(tree, ".txt")) - {part.names for part in parts}):
-        split = cast(SplitName, split_named(stem(file), alone=True) or ("train" if tree.lone else None))
+        split = split_named(stem(file), alone=True) or ("train" if tree.lone else None)
         if split and all(part.split != split for part in parts) and any(map(is_image, read_names(file)[:1])):
             parts.append(Part(split, names=file))
     return parts
@@ -145,7 +145,7 @@ def _other_folders(tree: Tree, declared: list[Part], account: Account) -> list[P
         images = tree.images_in(folder)
         if placed.issuperset(images):
             continue
-        split = cast(SplitName, tree.split_of(folder))
+        split = tree.split_of(folder)
         if labels := label_folder(tree, folder):
             is_spoken_for = split in declared_splits or not placed.isdisjoint(images)
             parts.append(Part(None if is_spoken_for else split, labels, folder))
@@ -156,10 +156,10 @@ def _other_folders(tree: Tree, declared: list[Part], account: Account) -> list[P
 
 def _only_pair(tree: Tree, kinds: dict[str, str]) -> list[Part]:
     """One folder of images and one of labels belong together, whatever their names."""
-    labels = {os.path.dirname(path) for path, kind in kinds.items() if kind == "yolo"}
+    labels = list({os.path.dirname(path) for path, kind in kinds.items() if kind == "yolo"})
     images = [folder for folder in tree.folders if tree.images_in(folder)]
-    if len(labels) == len(images) == 1 and label_files(tree, images[0], *labels):
-        return [Part(cast(SplitName, tree.split_of(images[0])), *labels, images[0])]
+    if len(labels) == len(images) == 1 and label_files(tree, images[0], labels[0]):
+        return [Part(tree.split_of(images[0]), labels[0], images[0])]
     return []
 
 
