@@ -4,12 +4,13 @@ import runpy
 import shlex
 import shutil
 from importlib import import_module
+from importlib.util import find_spec
 
 import cv2
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, write
+from helpers import ROOT, TINY, write
 
 import varifocal.losses
 
@@ -24,10 +25,29 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/detectors.md"])
-def test_examples_in_the_manual(page):
+def test_examples_in_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text("utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), names := {})
     assert "torch" in names
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/training.md"])
+def test_recipes_that_train(page, shapes, tmp_path, monkeypatch):
+    """As written, but cut short."""
+    train = varifocal.train
+
+    def briefly(data, minutes=None, **options):
+        tiny = {"size": 64, "report": False} if "network" in options else TINY
+        return train(shapes, steps=2, batch_size=2, **options | tiny)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(varifocal, "train", briefly)
+    names = {}
+    for program in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
+        if "albumentations" not in program or find_spec("albumentations"):
+            exec(program, names)
+            assert names.pop("detector").card.training["step"] > 0
 
 
 def test_the_prediction_examples(trained, tmp_path, monkeypatch):

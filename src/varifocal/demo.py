@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 from PIL import Image, ImageDraw
 
+from varifocal import files
 from varifocal.console import say
 from varifocal.data.formats.yolo import format_rows
 from varifocal.overlaps import areas, intersections
@@ -15,13 +16,14 @@ from varifocal.overlaps import areas, intersections
 SHARES = {"disc": 0.62, "square": 0.24, "triangle": 0.10, "star": 0.04}
 SIZE = 192, 128
 IMAGES = {"train": 600, "val": 100, "test": 100}
+CORNERS = 40, 4, 3, 10  # of each shape, as a polygon
+STAR = 3
 _FINE = 2  # shapes are drawn this much larger and then reduced, for smooth edges
 
 
 def run_demo(out: Path, minutes: float) -> dict[str, Any]:
     """Make `out` a run folder, with the data in `data` and drawn test images in `predictions`."""
-    if out.exists() and any(out.iterdir()):
-        raise FileExistsError(f"{out} already holds something; choose another --out")
+    files.check_empty(out)
     say(f"drawing {sum(IMAGES.values())} cluttered pictures in {out / 'data'}")
     generate(out / "data", IMAGES)
 
@@ -48,33 +50,51 @@ def generate(folder: Path, images: dict[str, int], seed: int = 0) -> None:
 
 
 def _scene(rng: np.random.Generator) -> tuple[Image.Image, ndarray, ndarray]:
-    def colour(brightness: float) -> tuple[int, ...]:
-        return tuple(
-            round(255 * value) for value in colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.3, 0.9), brightness)
-        )
-
     size = np.multiply(SIZE, _FINE)
-    image = Image.fromarray(rng.integers(20, 110, (4, 6, 3), np.uint8)).resize(tuple(size), Image.Resampling.BICUBIC)
+    patches = Image.fromarray(rng.integers(20, 110, (4, 6, 3), np.uint8))
+    image = patches.resize(tuple(size), Image.Resampling.BICUBIC)
     pen = ImageDraw.Draw(image)
     for _ in range(25):
-        start, reach, tint = rng.random(2) * size, rng.uniform(8, 70, 2), colour(rng.uniform(0.4, 0.9))
-        kind = rng.integers(3)
-        if kind == 0:
-            pen.line([*start, *(start + reach * rng.choice([-1, 1], 2))], tint, 3)
-        elif kind == 1:
-            pen.arc([*start, *(start + reach)], 0, rng.uniform(150, 360), tint, 3)
-        else:
-            pen.ellipse([*start, *(start + reach / 8)], tint)
-    labels, boxes = [], np.empty((0, 4))
+        _draw_clutter(pen, size, rng)
+
+    labels = []
+    boxes = np.empty((0, 4))
     for _ in range(rng.integers(0, 9)):
-        label, radius = int(rng.choice(len(SHARES), p=list(SHARES.values()))), rng.uniform(9, 24) * _FINE
-        corners = (40, 4, 3, 10)[label]
-        angles = rng.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
-        radii = radius * np.where((corners == 10) & (np.arange(corners) % 2 == 1), 0.45, 1)
-        points = rng.uniform(radius, size - radius - 1) + np.stack([np.cos(angles), np.sin(angles)], 1) * radii[:, None]
-        box = np.r_[points.min(0), points.max(0)][None]
-        if (intersections(box, boxes) < 0.2 * np.minimum(areas(box), areas(boxes))).all():
-            pen.polygon(points.ravel().tolist(), colour(rng.uniform(0.75, 1)))
+        label = int(rng.choice(len(SHARES), p=list(SHARES.values())))
+        points = _outline(label, size, rng)
+        box = np.concatenate([points.min(0), points.max(0)])[None]
+        is_clear = intersections(box, boxes) < 0.2 * np.minimum(areas(box), areas(boxes))
+        if is_clear.all():
+            pen.polygon(points.ravel().tolist(), _colour(rng.uniform(0.75, 1), rng))
             labels.append(label)
             boxes = np.vstack([boxes, box])
     return image.reduce(_FINE), np.array(labels), np.add(boxes, [0, 0, 1, 1]) / _FINE
+
+
+def _draw_clutter(pen: ImageDraw.ImageDraw, size: ndarray, rng: np.random.Generator) -> None:
+    start = rng.random(2) * size
+    reach = rng.uniform(8, 70, 2)
+    colour = _colour(rng.uniform(0.4, 0.9), rng)
+    kind = rng.integers(3)
+    if kind == 0:
+        pen.line([*start, *(start + reach * rng.choice([-1, 1], 2))], colour, 3)
+    elif kind == 1:
+        pen.arc([*start, *(start + reach)], 0, rng.uniform(150, 360), colour, 3)
+    else:
+        pen.ellipse([*start, *(start + reach / 8)], colour)
+
+
+def _outline(label: int, size: ndarray, rng: np.random.Generator) -> ndarray:
+    radius = rng.uniform(9, 24) * _FINE
+    corners = CORNERS[label]
+    angles = rng.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
+    radii = np.full((corners, 1), radius)
+    if label == STAR:
+        radii[1::2] *= 0.45
+    centre = rng.uniform(radius, size - radius - 1)
+    return centre + radii * np.stack([np.cos(angles), np.sin(angles)], 1)
+
+
+def _colour(brightness: float, rng: np.random.Generator) -> tuple[int, ...]:
+    rgb = colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.3, 0.9), brightness)
+    return tuple(round(255 * value) for value in rgb)
