@@ -14,7 +14,7 @@ from torchvision.models.detection._utils import Matcher
 
 from varifocal import assign, boxes, losses, ops
 from varifocal.models.heads.anchors import nine_per_cell
-from varifocal.models.heads.dense import Grid
+from varifocal.models.heads.grid import Grid
 
 entropy = partial(binary_cross_entropy_with_logits, reduction="none")
 

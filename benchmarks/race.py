@@ -28,8 +28,10 @@ import varifocal
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.scored import Scored
+from varifocal.inference.card import Card, Suppression
 from varifocal.inference.preprocessing import prepare, to_batch
 from varifocal.training.batches import Batches
+from varifocal.training.settings import Settings
 
 BATCH, RATE, MARKS = 4, 4e-4, (0.2, 0.4, 0.6, 0.8, 1)
 
@@ -86,14 +88,17 @@ def train_peer(model, dataset, preprocessing, precision, minutes):
     model.transform.normalize = lambda image: image
     model.to(memory_format=torch.channels_last)
     split, whole = dataset.splits["train"], preprocessing.long_side
-    batches = Batches(split, preprocessing, batch_size=BATCH, seed=0, crop=whole, flips=[True])
+    card = Card(dataset.classes, dataset.category_ids(), preprocessing, Suppression("none", 0, 0))
+    batches = Batches(split, card, Settings(batch_size=BATCH, crop=whole))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True)
     spent, steps = 0, itertools.count()
     for mark in MARKS:
         model.train()
         while spent < mark * minutes:
             start, step = time.perf_counter(), next(steps)
-            images, truth, _ = batches.get(step, range(BATCH))
+            batch = batches.get(step, range(BATCH))
+            images = batch.images(torch.device("cpu"))
+            truth = batch.truth
             owned = [truth.images == image for image in range(BATCH)]
             targets = [{"boxes": truth.boxes[own], "labels": truth.labels[own] + 1} for own in owned]
             with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):

@@ -27,9 +27,8 @@ from torchvision.models.detection import fcos_resnet50_fpn
 import varifocal
 from varifocal.assign import Truth
 from varifocal.demo import generate
-from varifocal.inference.card import Card, Preprocessing, Suppression
-from varifocal.inference.torch_runner import TorchRunner
-from varifocal.models.catalog import MODELS
+from varifocal.inference.torch_runner import TorchRunner, default_card
+from varifocal.models.registry import MODELS
 
 BARE_EXPORT = """
 import torch, varifocal
@@ -124,10 +123,7 @@ def time_scoring(scratch):
 
 def untrained(model, classes, size):
     network = varifocal.create(model, backbone="mobilenetv4_conv_small", num_classes=classes, pretrained=False)
-    family, colours = network.architecture.family, (network.backbone.mean, network.backbone.std)
-    suppression = Suppression(family.nms[0], family.nms_iou, family.min_score, vote=family.vote)
-    card = Card([*map(str, range(classes))], [*range(classes)], Preprocessing(size, *colours), suppression)
-    return varifocal.Detector(TorchRunner(network), card)
+    return varifocal.Detector(TorchRunner(network), default_card(network, [*map(str, range(classes))], size))
 
 
 def time_detectors(_):
@@ -137,17 +133,17 @@ def time_detectors(_):
 
     def step(detector, objects):
         truth = Truth.of([random_boxes(objects, (512, 384))], [torch.randint(len(detector.classes), (objects,))])
-        return lambda: sum(detector.network(images, truth).values()).backward()
+        return lambda: sum(detector.runner.network(images, truth).values()).backward()
 
     def bare_step(detector):
-        outputs = tree_leaves(detector.network(images))
+        outputs = tree_leaves(detector.runner.network(images))
         sum(each.sum() for each in outputs if getattr(each, "requires_grad", False)).backward()
 
     for model in MODELS:
         few, many = untrained(model, 3, 512), untrained(model, 1203, 512)
         calls = step(few, 10), step(few, 1000), step(many, 10), *(partial(d.predict, pixels) for d in (few, many))
         floors = [partial(bare_step, detector) for detector in (few, few, many)]
-        floors += [partial(torch.inference_mode()(copy.deepcopy(d.network).eval()), images) for d in (few, many)]
+        floors += [partial(torch.inference_mode()(copy.deepcopy(d.runner.network).eval()), images) for d in (few, many)]
         times = race([*calls, *floors], "cpu", seconds=0.1, rounds=5)
         row(f"`{model}`", *(f"{ours:.0f} ({floor:.0f})" for ours, floor in zip(times, times[len(calls) :])))
 

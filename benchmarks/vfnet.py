@@ -16,7 +16,7 @@ from varifocal import assign, boxes
 from varifocal.inference.card import Card, Preprocessing, Suppression
 from varifocal.inference.preprocessing import to_batch
 from varifocal.inference.torch_runner import TorchRunner
-from varifocal.models.heads.dense import Grid, joined
+from varifocal.models.heads.grid import Grid, flatten_levels
 
 
 def usual_forward(network, images):
@@ -29,7 +29,7 @@ def usual_forward(network, images):
         logits = head.classify(deformable_star(head.class_tower(features), star, head.class_star.weight).relu())
         outputs.append((logits, first, first.detach() * (head.refine_scales[level] * change).exp()))
     grid = Grid(maps, head.strides)
-    logits, first, refined = (joined(levels, levels[0].shape[1])[0] for levels in zip(*outputs))
+    logits, first, refined = (flatten_levels(levels, levels[0].shape[1])[0] for levels in zip(*outputs))
     return grid, logits, boxes.distance2bbox(grid.points(), first), boxes.distance2bbox(grid.points(), refined)
 
 

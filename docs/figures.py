@@ -21,7 +21,6 @@ from varifocal import losses
 from varifocal.assign import Truth
 from varifocal.evaluation.evaluate import run_evaluation
 from varifocal.inference.preprocessing import prepare
-from varifocal.models.heads.objective import Positives
 from varifocal.report.inside import look_inside
 
 HERE = Path(__file__).parent
@@ -41,10 +40,13 @@ def imbalance(detector, split):
     """Where a trained model's locations lie, and where each loss comes from."""
     logits, labels, classes = [], [], len(detector.classes)
     for image, path in enumerate(split.paths):
-        raw, rows = detector.runner.raw([prepare(path, detector.card.preprocessing)], detector.card), split.rows(image)
+        images = detector.runner.images([prepare(path, detector.card.preprocessing)], detector.card)
+        rows = split.rows(image)
         truth = Truth.of([torch.from_numpy(split.boxes[rows])], [torch.from_numpy(split.labels[rows])])
-        logits.append(raw.logits[0])
-        labels.append(Positives.of(detector.network.head.match(raw, truth), truth, classes).labels[0])
+        with torch.no_grad():
+            diagnostics = detector.network.diagnose(images, truth)
+        logits.append(diagnostics.logits[0])
+        labels.append(diagnostics.labels[0])
     logits, labels = torch.cat(logits), torch.cat(labels)
     scores, background = logits.amax(1).sigmoid(), labels == classes
     counts, shares = panels()

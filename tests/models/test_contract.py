@@ -31,7 +31,8 @@ ONLY_LOSSES = {
 
 
 @pytest.fixture(autouse=True)
-def with_the_example():
+def with_the_example(monkeypatch):
+    monkeypatch.setattr("varifocal.models.registry._registered", {})
     varifocal.register_model("detr", example("detr")["Detr"])
 
 

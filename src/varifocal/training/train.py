@@ -12,6 +12,7 @@ import torch
 from varifocal.data import load_dataset
 from varifocal.data.checks import quick_checks
 from varifocal.data.holdout import TrainingSplits, resume_splits, split_for_training
+from varifocal.data.merging import with_classes
 from varifocal.inference import model_file
 from varifocal.inference.detector import Detector
 from varifocal.inference.torch_runner import torch_runner_of
@@ -103,6 +104,8 @@ def _train(
     else:
         tensors, checkpoint = saved
         history = checkpoint.history
+        if set(dataset.classes) < set(checkpoint.plan.card.classes):  # version 1 kept Roboflow's unused category
+            dataset = with_classes(dataset, checkpoint.plan.card.classes)
         plan = resume_plan(folder, checkpoint, request, dataset, processes)
         splits = resume_splits(dataset, plan.card.memory)
         if history.finished:
