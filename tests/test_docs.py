@@ -81,7 +81,8 @@ def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.models._api, "load_state_dict_from_url", lambda *_, **__: weights)
     torch.save(weights, "vfnet_r50_fpn_1x_coco.pth")
 
-    pages = ["README.md", *(f"docs/{name}.md" for name in ("data", "prediction", "training", "detectors"))]
+    topics = "data", "prediction", "training", "evaluation", "detectors"
+    pages = ["README.md", *(f"docs/{name}.md" for name in topics)]
     lines = re.findall(r"^varifocal (.*)", "".join((ROOT / page).read_text("utf-8") for page in pages), re.M)
     commands = list(dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines))
     assert {command[0] for command in commands} == {

@@ -131,6 +131,15 @@ def test_images_that_are_there_twice_stay_on_one_side(tmp_path):
     ] * 10
 
 
+def test_one_file_is_one_picture_whatever_its_labels(tmp_path):
+    plain = np.full((SIDE, SIDE, 3), 90, np.uint8)
+    for split, corner in ("train", [5, 5]), ("val", [60, 60]):
+        save(tmp_path, "a", plain, np.array(corner), split=split)
+    assert [problem.kind for problem in find_leaks(varifocal.load_dataset(tmp_path)).problems] == [
+        "image in two splits"
+    ]
+
+
 def test_a_leaking_split_is_counted_and_can_be_split_afresh(tmp_path):
     leaking = {(0, 0): "val", (1, 0): "val", (2, 0): "test"}
     scene_of = videos(tmp_path, frames=3, split=lambda *at: "val" if at[0] == 9 else leaking.get(at, "train"))

@@ -73,14 +73,14 @@ def compare(
         is_main = processes.is_main_process
         if is_main:
             study.hold_to(terms)
-        earlier = processes.broadcast(study.earlier_trials() if is_main else None)
+        earlier = processes.broadcast(study.earlier_trials() if is_main else {})
         # The earlier runs go first: each refuses data that has changed, and is scored again on this call's split.
         trials = earlier | asked
         records: dict[Trial, Record] = {}
         for number, (trial, variant) in enumerate(trials.items(), 1):
             processes.say(f"\nrun {number} of {len(trials)}: {trial.name}, seed {trial.seed}")
             run = study.run_folder(trial)
-            settings = run_settings(terms, variant) | {"seed": trial.seed}
+            settings: Values = run_settings(terms, variant) | {"seed": trial.seed}
             detector = train(data, out=run, format=format, resume=True, device=device, report=report, **settings)
             if not is_main:
                 continue
@@ -88,7 +88,7 @@ def compare(
             records[trial] = {"name": trial.name, **variant, "seed": trial.seed} | _figures(evaluation) | _history(run)
             if number >= len(earlier):
                 study.add(records)
-        return processes.broadcast(list(study.records().values()) if is_main else None)
+        return processes.broadcast(list(study.records().values()) if is_main else [])
 
 
 def _axes(

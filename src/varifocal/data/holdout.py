@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import read_thumbnails
+from varifocal.data.copies.thumbnails import file_digest, read_thumbnails
 from varifocal.data.leaks import (
     RESPLIT_ADVICE,
     concatenate,
     describe_leak,
-    file_digest,
     find_groups,
     find_leaked,
     leaks_badly,

@@ -1,15 +1,15 @@
 """Validation and test images that have a near-copy among those that a model learns from."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import read_thumbnails
+from varifocal.data.copies.thumbnails import file_digest, read_thumbnails
 from varifocal.records import SPLITS, Dataset, Problem, Split
 
 BAD_LEAK = 0.05  # of a split's images; from here on, AP is also given without them
@@ -76,11 +76,6 @@ def find_groups(split: Split, thumbnails: ndarray) -> ndarray:
     return group_copies(split, thumbnails)
 
 
-def file_digest(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
 def _identical_files(paths: Sequence[str], groups: ndarray) -> list[list[int]]:
     """The sets of two or more images whose files have the same bytes. Only files within one group are read."""
     by_contents = defaultdict(list)
@@ -92,13 +87,14 @@ def _identical_files(paths: Sequence[str], groups: ndarray) -> list[list[int]]:
 def concatenate(splits: Sequence[Split]) -> Split:
     """One split after another, with the images numbered afresh."""
     counts = np.concatenate([np.diff(split.starts) for split in splits])
-    columns = ("sizes", "boxes", "labels", "kinds", "areas")
+    names = ("sizes", "boxes", "labels", "kinds", "areas")
+    columns: dict[str, Any] = {name: np.concatenate([getattr(split, name) for split in splits]) for name in names}
     return replace(
         splits[0],
         paths=[path for split in splits for path in split.paths],
         ids=list(range(1, len(counts) + 1)),
         starts=np.concatenate([[0], counts.cumsum()]),
-        **{name: np.concatenate([getattr(split, name) for split in splits]) for name in columns},
+        **columns,
     )
 
 

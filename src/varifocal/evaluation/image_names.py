@@ -91,7 +91,7 @@ class ImageFinder:
 
     @cached_property
     def _by_number(self) -> dict[int, list[int]]:
-        images = defaultdict(list)
+        images: dict[int, list[int]] = defaultdict(list)
         for stem, namesakes in self._by_stem.items():
             if stem.isdecimal():
                 images[int(stem)] += namesakes

@@ -1,6 +1,6 @@
 """Testing one pair of images: lay one over the other, and compare their detail and their objects."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -25,6 +25,7 @@ _FROM_PIXELS = np.linalg.inv(_TO_PIXELS)
 _FROM_CROP = np.array([[1.0, 0, MARGIN], [0, 1, MARGIN], [0, 0, 1]])
 _TO_CROP = np.linalg.inv(_FROM_CROP)
 _CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 2e-3)
+_NO_MASK: Any = None  # which OpenCV takes, though its type stubs do not
 
 
 class Sample(NamedTuple):
@@ -89,7 +90,7 @@ def align(first: Sample, second: Sample, guess: ndarray) -> Overlay | None:
     template = second.thumbnail[MARGIN:-MARGIN, MARGIN:-MARGIN]
     warp = (_TO_PIXELS @ guess @ _FROM_PIXELS @ _FROM_CROP)[:2].astype(np.float32)
     try:
-        fit, warp = cv2.findTransformECC(template, first.thumbnail, warp, cv2.MOTION_AFFINE, _CRITERIA, None, 3)
+        fit, warp = cv2.findTransformECC(template, first.thumbnail, warp, cv2.MOTION_AFFINE, _CRITERIA, _NO_MASK, 3)
     except cv2.error:  # it did not converge
         return None
     transform = _FROM_PIXELS @ np.vstack([warp, [0, 0, 1]]) @ _TO_CROP @ _TO_PIXELS

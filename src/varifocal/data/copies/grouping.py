@@ -12,6 +12,7 @@ from varifocal.console import progress_bar
 from varifocal.data.copies.alignment import Overlay, Sample, align
 from varifocal.data.copies.candidates import Candidates, find_candidates
 from varifocal.data.copies.descriptors import is_flipped, transform_of
+from varifocal.data.copies.thumbnails import file_digest
 from varifocal.records import Split
 
 MIN_AGREEING_CELLS = 0.6  # for one scene
@@ -172,12 +173,21 @@ class _Judge:
 
 
 def _join_identical(groups: Groups, split: Split, thumbnails: ndarray) -> None:
-    """Pictures too plain to align, or with too many look-alikes. What is too small to show may differ in its boxes."""
-    first_seen: dict[int, int] = {}
+    """Pictures too plain to align, or with too many look-alikes.
+
+    Equal thumbnails may hide objects too small to show, so the boxes or the files' bytes must be equal too.
+    """
+    by_thumbnail = defaultdict(list)
     for image, thumbnail in enumerate(thumbnails):
         if thumbnail.any():  # or it could not be read
-            contents = hash(thumbnail.tobytes() + split.boxes[split.rows(image)].round().tobytes())
-            groups.join(image, first_seen.setdefault(contents, image))
+            by_thumbnail[hash(thumbnail.tobytes())].append(image)
+    for images in by_thumbnail.values():
+        if len(images) == 1:
+            continue
+        first_with: dict[bytes, int] = {}
+        for image in images:
+            for contents in split.boxes[split.rows(image)].round().tobytes(), file_digest(split.paths[image]):
+                groups.join(image, first_with.setdefault(contents, image))
 
 
 def _join_by_source_name(groups: Groups, paths: Sequence[str]) -> None:
