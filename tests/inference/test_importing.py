@@ -25,6 +25,7 @@ def randomised(name, num_classes, image):
 
 
 @pytest.mark.parametrize("name", ["retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2", "fcos_resnet50_fpn"])
+@pytest.mark.filterwarnings("ignore:an image reached the limit")
 @torch.no_grad()
 def test_gives_torchvisions_own_detections(name, tmp_path):
     image = torchvision.transforms.functional.resize(torch.randint(256, (3, 9, 40), dtype=torch.uint8), [91, 417])

@@ -100,6 +100,11 @@ class Card:
         if len(counts) > 1:
             raise ValueError("there must be one category id, threshold and curve for each class")
 
+    @property
+    def is_imported(self) -> bool:
+        """Such a model gives just what its source gives, so it keeps its source's limit on detections too."""
+        return self.preprocessing.resize != "halving"
+
     def thresholds(self, override: float | None = None) -> ndarray:
         if override is not None:
             if not 0 <= override <= 1:

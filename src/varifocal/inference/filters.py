@@ -43,7 +43,9 @@ class Filters:
     @property
     def needed(self) -> int:
         """How many detections to ask of the network, so that the filters do not starve the limit."""
-        limit = max(CROWD_LIMIT, self.card.suppression.max_detections)
+        limit = self.card.suppression.max_detections
+        if not self.card.is_imported:
+            limit = max(CROWD_LIMIT, limit)
         if self.max_detections is None:
             return limit
         if self.agnostic or not self.wanted.all() or np.ptp(self.thresholds):
