@@ -1,11 +1,13 @@
 import json
 import shutil
+import signal
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import python, write, write_image
+from PIL import Image
 
 import varifocal
 from varifocal.data.formats import WRITERS
@@ -131,6 +133,27 @@ def test_names_stay_text_and_nothing_is_written_over(awkward, tmp_path):
     assert '"\'=1+1"' in text and '"=' not in text
     with pytest.raises(FileExistsError):
         varifocal.convert(awkward, to="voc", out=tmp_path / "out")
+
+
+def test_a_stopped_conversion_leaves_nothing_and_can_be_repeated(awkward, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setitem(WRITERS, "voc", lambda *_: signal.raise_signal(signal.SIGTERM))
+        varifocal.convert(awkward, to="voc", out=tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("*.jpg"))
+    varifocal.convert(awkward, to="voc", out=tmp_path / "out")
+    assert labelled(varifocal.load_dataset(tmp_path / "out"))[:2] == labelled(varifocal.load_dataset(awkward))[:2]
+
+
+def test_a_leak_is_reported_and_a_fresh_split_has_none(shapes, tmp_path, run):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    for name in "0000", "0001", "0002":
+        Image.open(data / f"images/train/{name}.jpg").save(data / f"images/val/copy{name}.jpg", quality=60)
+        shutil.copy(data / f"labels/train/{name}.txt", data / f"labels/val/copy{name}.txt")
+    assert varifocal.check(data)["leaks"] == {"val": 3, "test": 0}
+    assert run("convert", data, "--to", "coco", "--out", tmp_path / "out", "--resplit", "60,20,20")[0] == 0
+    result = varifocal.check(tmp_path / "out")
+    assert result["leaks"] == {"val": 0, "test": 0}
+    assert sum(split["images"] for split in result["splits"].values()) == 29
 
 
 def test_the_data_commands_do_not_load_torch(shapes, tmp_path):

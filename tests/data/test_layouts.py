@@ -32,6 +32,7 @@ IN_FOLDERS = {"train/a.jpg": None, "train/b.jpg": None, "test/c.jpg": None}
 STATED_SPLITS = [
     PAIRS | {"train_labels.csv": table_of("a.jpg", "b.jpg"), "test_labels.csv": table_of("c.jpg")},
     PAIRS | {"splits/test.txt": "c"},
+    IMAGES | {"train.csv": table_of("a", "b", "c"), "lists/test.txt": "c.jpg"},
     PAIRS | {"split.csv": "image,split\na.jpg,train\nb.jpg,training\nc.jpg,test"},
     IMAGES | {"all.csv": table_of("a", "b", "c"), "train.txt": "images/a.jpg\nb.jpg", "test.txt": "c.jpg"},
     IMAGES | each_split("abc", {"labels/{}.txt": YOLO}) | {"train.txt": "a\nb", "test.txt": "c"},
@@ -70,6 +71,11 @@ def test_a_missing_image_does_not_lend_its_boxes(tmp_path, names, present):
     dataset = load_dataset(tmp_path)
     assert dataset.splits["train"].paths == [str(tmp_path / "cam1/0.jpg")]
     assert [(problem.kind, problem.file) for problem in dataset.problems] == [("missing image", n) for n in names[1:]]
+
+
+def test_the_list_of_an_unlabelled_folder_takes_no_training_image(tmp_path):
+    build(tmp_path, IN_FOLDERS | {"test/a.jpg": None, "train.csv": table_of("a", "b"), "test.csv": "image\na\nc"})
+    assert names_by_split(tmp_path) == {"train": ["a", "b"]}
 
 
 def test_a_folder_column_tells_frames_apart(tmp_path):

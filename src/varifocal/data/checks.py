@@ -1,5 +1,6 @@
 """Looking a data set over before training."""
 
+import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from varifocal import files
+from varifocal.console import progress_bar
 from varifocal.data import layout
 from varifocal.data.account import LAYOUT_FILE
 from varifocal.data.images import read_image
@@ -16,7 +18,7 @@ from varifocal.data.leaks import find_leaks
 from varifocal.data.loading import Loader, as_list, load_dataset
 from varifocal.data.sizing import MIN_LEARNABLE, relative_sizes, suitable_size
 from varifocal.prefetch import CORES
-from varifocal.records import DataError, DataPath, DataPaths, Dataset, Problem, Split
+from varifocal.records import DataError, DataPath, DataPaths, Dataset, Entry, Problem, Split
 
 
 def check(
@@ -30,7 +32,7 @@ def check(
         dataset = load_dataset(data, format=format)
     else:
         dataset = _load_and_write_layout(as_list(data), format, Path(write_layout))
-    dataset = replace(dataset, splits=_decodable(dataset))
+    dataset = _without_undecodable(dataset)
     size = size or next(map(suitable_size, dataset.splits.values()), None)
     leaks = find_leaks(dataset)
     problems = dataset.problems + (quick_checks(dataset, size) if size else []) + leaks.problems
@@ -56,9 +58,9 @@ def _load_and_write_layout(paths: list[DataPath], format: str | None, out: Path)
     except DataError as error:
         if loader.layout is None:
             raise
-        cause = str(error).replace(LAYOUT_FILE, "this file")
-        layout.write_layout(loader.layout, out, cause)
-        raise DataError(f"{str(error).replace(LAYOUT_FILE, 'the layout')}. The layout so far is in {out}") from error
+        message = str(error).replace(LAYOUT_FILE, "the layout")
+        layout.write_layout(loader.layout, out, message)
+        raise DataError(f"{message}. The layout so far is in {out}") from error
     assert loader.layout
     layout.write_layout(loader.layout, out)
     dataset.notes.append(f"the layout is in {out}")
@@ -77,7 +79,7 @@ def _summary(split: Split, classes: list[str]) -> dict[str, Any]:
     }
 
 
-def _decodable(dataset: Dataset) -> dict[str, Split]:
+def _without_undecodable(dataset: Dataset) -> Dataset:
     def fault(path: str) -> Problem | None:
         try:
             read_image(path, long_side=1)
@@ -86,15 +88,21 @@ def _decodable(dataset: Dataset) -> dict[str, Split]:
         return None
 
     splits = {}
-    with ThreadPoolExecutor(CORES) as pool:
+    problems = []
+    with ThreadPoolExecutor(CORES) as pool, progress_bar() as bar:
         for name, split in dataset.splits.items():
             if split.has_pictures:
-                faults = list(pool.map(fault, split.paths))
-                dataset.problems.extend(filter(None, faults))
+                task = bar.add_task(f"Decoding {name}", total=len(split), note="")
+                faults = list(bar.track(pool.map(fault, split.paths), len(split), task_id=task))
+                problems += filter(None, faults)
                 split = split.subset([image for image, problem in enumerate(faults) if problem is None])
             if len(split):
                 splits[name] = split
-    return splits
+    account = dataset.account
+    if problems:
+        first = os.path.relpath(problems[0].file, dataset.root)
+        account = [*account, Entry("image", first, len(problems), False, "it has labels, but cannot be decoded")]
+    return replace(dataset, splits=splits, problems=dataset.problems + problems, account=account)
 
 
 def quick_checks(dataset: Dataset, size: int) -> list[Problem]:

@@ -113,7 +113,7 @@ def _text_kind(text: str) -> str:
 
 def _xml_kind(text: str) -> str:
     root = re.search(r"<([A-Za-z][\w.-]*)", re.sub(r"<!--.*?-->", "", text, flags=re.DOTALL))
-    if root and root[1] == "annotation":
+    if root and root[1].lower() == "annotation":
         return "voc"
     if root and root[1] == "annotations" and re.search(r"<(version|image|track)\b", text):
         return "cvat"

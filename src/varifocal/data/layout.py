@@ -28,7 +28,8 @@ _HELP = """\
 #   images: the folder of its images
 #   names: a file that lists its images (voc and yolo)
 # These stand in a part, or at the top for all parts:
-#   columns: {image: NAME, class: NAME, box: [NAME, ...]}, by header or by number from 1 (csv)
+#   columns: {image: NAME, class: NAME, box: [NAME, ...]}, by header or by number from 1 (csv);
+#     also folder, angle, image_width, image_height, split, crowd and difficult
 #   box: xyxy, yxyx, xywh, cxcywh or polygon
 #   units: pixels, fractions or percent
 #   angles: degrees or radians, about the box's centre; or ignore
@@ -97,6 +98,7 @@ def read_layout(path: str | os.PathLike[str]) -> Layout:
         layout = msgspec.convert({"root": "."} | document, Layout)
     except msgspec.ValidationError as error:
         raise DataError(f"{path}: not a valid layout: {error}") from error
+    layout.format = layout.format.lower()
     if layout.format not in FORMAT_NAMES:
         raise DataError(f"{path}: the format should be one of {', '.join(FORMAT_NAMES)}, not {layout.format!r}")
     for part in layout.parts:

@@ -47,12 +47,14 @@ def account_for_the_rest(reading: Reading, parts: list[Labels], *, is_format_giv
     if not account.is_stated:
         _check_lost_splits(reading, parts, unread)
     for path, kind in unread.items():
-        account.ignore_files([path], _reason(reading, kind, skips_test))
+        account.ignore_files([path], _reason(reading, kind))
 
 
 def _check_lost_splits(reading: Reading, parts: list[Labels], unread: dict[str, str]) -> None:
     """A file that is named like the labels of a split that we lack may be those labels, damaged or still packed."""
     read = {labels.split for labels in parts} | {part.split for part in reading.layout.parts} | {*reading.layout.lists}
+    if None in read:
+        read.add("train")
     suffixes = {os.path.splitext(part.labels or "")[1].lower() for part in reading.layout.parts} - {""}
     for path, kind in unread.items():
         name = stem(path)
@@ -62,6 +64,8 @@ def _check_lost_splits(reading: Reading, parts: list[Labels], unread: dict[str, 
         looks_like_labels = _LABEL_WORDS.search(name) or split_named(name, alone=True)
         if kind == "archive":
             reading.account.note(f"{reading.tree.shown(path)} is not unpacked, and there is no {split} split")
+        elif kind == "empty" and split_named(name, alone=True):
+            reading.account.note(f"{reading.tree.shown(path)} is empty, and there is no {split} split")
         elif looks_like_labels and path.lower().endswith(tuple(suffixes)):
             message = f"{path} is named like the labels of {split}, but no boxes can be read from it"
             if split == "test":  # whose labels are often withheld
@@ -70,7 +74,7 @@ def _check_lost_splits(reading: Reading, parts: list[Labels], unread: dict[str, 
                 reading.account.doubt(message, "mend it, or list the files to read")
 
 
-def _reason(reading: Reading, kind: str, skips_test: bool) -> str:
+def _reason(reading: Reading, kind: str) -> str:
     if kind in HARMLESS:
         return HARMLESS[kind]
     if kind in ("archive", "empty"):
@@ -79,7 +83,7 @@ def _reason(reading: Reading, kind: str, skips_test: bool) -> str:
         return f"it holds {FOREIGN[kind].title}, which are not read"
     if kind != reading.layout.format:
         return f"it holds {TITLES[kind]} labels, and the {TITLES[reading.layout.format]} ones are read"
-    return TEST_UNREAD if skips_test else "the layout does not include it"
+    return "it is in no split that is read"
 
 
 def _check_unread(reading: Reading, parts: list[Labels], files: list[str], unnamed: list[str], skips: bool) -> None:

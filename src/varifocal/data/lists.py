@@ -43,8 +43,12 @@ def find_lists(tree: Tree, kinds: dict[str, str], label_files: set[str]) -> dict
             wanted += [(split, path) for split in ("train", "val", "test")]
     if not wanted:
         return {}
+    images = {folder: tree.images_in(folder) for folder in tree.folders}
+    stems = {key(stem(image)) for each in images.values() for image in each}
+    # The list of a folder `test/` may well have the names of other images in `train/`.
+    with_folders = {tree.split_of(folder) for folder in images if images[folder]} - {"train"}
+    wanted = [(split, path) for split, path in wanted if split not in with_folders]
 
-    stems = {key(stem(image)) for folder in tree.folders for image in tree.images_in(folder)}
     lists: dict[SplitName, list[str]] = defaultdict(list)
     covered: set[str] = set()
     for split, path in wanted:
@@ -57,8 +61,8 @@ def find_lists(tree: Tree, kinds: dict[str, str], label_files: set[str]) -> dict
         if names & stems or (names and not stems):
             lists[split].append(path)
             covered |= names
-    # A single list divides nothing if it is for training, or names every image.
-    if len(lists) == 1 and (lists.keys() <= {"train", "trainval"} or (stems and covered >= stems)):
+    names_everything = len(lists) == 1 and stems and covered >= stems
+    if names_everything or set(lists) in ({"train"}, {"trainval"}):  # which divides nothing
         return {}
     return dict(lists)
 

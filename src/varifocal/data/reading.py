@@ -48,6 +48,8 @@ class Reading:
                 errors.append(error)
                 continue
             results += found
+            if part.names and not any(labels.paths for labels in found):
+                self.account.note(f"{self.tree.shown(part.names)} gives no image for {part.split or 'training'}")
             if self.layout.format != "yolo":  # whose reader starts from the images and the class names
                 part.images = part.images or _common_folder(found)
                 for labels in found:

@@ -1,7 +1,10 @@
 """Choosing between labels in several formats, which is safe only if they say the same."""
 
+import numpy as np
+
 from varifocal.data.account import LAYOUT_FILE
 from varifocal.data.joining import iou
+from varifocal.data.names import key
 from varifocal.data.reading import TITLES
 from varifocal.records import ORDINARY, DataError, Dataset, Problem, Split
 
@@ -65,8 +68,9 @@ def _agree(first: Dataset, first_image: tuple[Split, int], second: Dataset, seco
     alike = iou(boxes, other_boxes) > SAME_BOX
     alike |= (abs(boxes[:, None] - other_boxes) <= SAME_CORNERS).all(2)
     if _are_named_alike(first.classes, second.classes):
-        for row, label in enumerate(split.labels[rows]):
-            alike[row] &= [second.classes[each] == first.classes[label] for each in other.labels[other_rows]] or False
+        names = np.array([key(first.classes[label]) for label in split.labels[rows]], str)
+        other_names = np.array([key(second.classes[label]) for label in other.labels[other_rows]], str)
+        alike &= names[:, None] == other_names
     is_matched = alike.any(1) | (split.kinds[rows] != ORDINARY)
     is_other_matched = alike.any(0) | (other.kinds[other_rows] != ORDINARY)
     return bool(is_matched.all() and is_other_matched.all())

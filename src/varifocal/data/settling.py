@@ -78,8 +78,9 @@ def settle(tree: Tree, kinds: dict[str, str], format: str, account: Account) -> 
         parts = _file_parts(tree, files, format, account)
 
     _forget_class_named_train(tree, parts)
-    layout = Layout(tree.root, format, _without_repeats(tree, kinds, parts, account))
-    if not tree.lone and not any(part.split for part in layout.parts):
+    layout = Layout(tree.root, format, _without_repeats(parts, account))
+    is_undivided = all(part.split in (None, "train", "trainval") and not part.names for part in layout.parts)
+    if is_undivided and not tree.lone:
         layout.lists = find_lists(tree, kinds, set(files))
     return layout
 
@@ -125,7 +126,7 @@ def _folder_of(path: str) -> str:
     return path if os.path.isdir(path) else os.path.dirname(path)
 
 
-def _without_repeats(tree: Tree, kinds: dict[str, str], parts: list[Part], account: Account) -> list[Part]:
+def _without_repeats(parts: list[Part], account: Account) -> list[Part]:
     """Once training has labels of its own, others can only repeat the splits or lie outside them."""
     named = {part.split for part in parts}
     if "train" not in named:
@@ -134,13 +135,9 @@ def _without_repeats(tree: Tree, kinds: dict[str, str], parts: list[Part], accou
     for part in parts:
         path = part.names or part.labels or part.images or ""
         if part.split == "trainval" and "val" in named:
-            account.ignore_files([path], "it repeats train and val")
+            account.ignore_files(filter(os.path.isfile, [path]), "it repeats train and val")
         elif part.split is None:
-            files = [path]
-            if os.path.isdir(path):
-                files = [each for each in kinds if os.path.dirname(each) == path]
-            account.ignore_files(files, "it is in no split, and train has labels of its own")
-            message = "not read: it is in no split, and train has labels of its own; a layout file can give it one"
+            message = "what is in no split is not read, as train has labels of its own; a layout file can give it one"
             account.problems.append(Problem("labels in no split", path, message))
         else:
             kept.append(part)

@@ -42,6 +42,7 @@ _BOX_MODES = {"0": "XYXY_ABS", "1": "XYWH_ABS", "2": "XYXY_REL", "3": "XYWH_REL"
 class _Image(msgspec.Struct, gc=False):
     id: Id
     file_name: str = ""
+    filename: str | None = None
     coco_url: str | None = None  # all that LVIS has
     width: float | None = None
     height: float | None = None
@@ -112,7 +113,7 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
         return []
 
     labels = Labels(part.split, is_ordered=True)
-    labels.paths = [image.file_name or _name_from_url(image) for image in document.images]
+    labels.paths = [image.file_name or image.filename or _name_from_url(image) for image in document.images]
     labels.found = [False] * len(labels.paths)
     labels.sources = [path] * len(labels.paths)
     labels.sizes = [(image.width or 0, image.height or 0) for image in document.images]

@@ -128,7 +128,7 @@ def _read_region(reading: Reading, region: Json, labels: Labels, image: int, pat
     reading.account.attributes(attributes, _MEANINGS)
 
     # An angle holds in pixels, whatever the image's shape.
-    radians = math.radians(value.get("rotation") or 0)
+    radians = math.radians(float(value.get("rotation") or 0))
     size = np.array((radians and units.pixel_size(labels, image)) or (1, 1))
     box, outcome = _shape(value, size / 100, radians)
     if outcome:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -126,18 +127,16 @@ class _PartReader:
 
     def read_file(self, path: str) -> None:
         root = read_xml(path)
-        if root.tag != "annotation":
+        if root.tag.lower() != "annotation":
             return
         self.files.append(path)
         written = (root.findtext("filename") or "").strip() or stem(path)
         found = self.reading.image_for(path, written, self.part, self.stems)
-        size = root.find("size")
-        width, height = (_size(size, side, path) for side in ("width", "height"))
-        image = self.labels.add_image(found, written, path, (width, height))
+        image = self.labels.add_image(found, written, path, _size(root, path))
         objects = root.findall("object") or root.findall("*/object")
         if not objects and next(root.iter("bndbox"), None) is not None:
             raise DataError(f"{path}: it has a <bndbox> that is in no <object>")
-        for item in objects:
+        for item in filter(len, objects):  # some tools mark an image without objects by an empty one
             self._read_object(item, image, path)
 
     def _read_object(self, item: Element, image: int, path: str) -> None:
@@ -183,9 +182,13 @@ class _PartReader:
         raise DataError(f"{path}: an <object> has no <bndbox> with {', '.join(CORNERS)}")
 
 
-def _size(size: Element | None, side: str, path: str) -> float:
-    text = "" if size is None else size.findtext(side, "").strip()
-    return number(text or "0", path, f"<{side}>")
+def _size(root: Element, path: str) -> tuple[float, float]:
+    """Zeros where it is absent or says `Unknown`, as the image itself has its size."""
+    size = root.find("size")
+    if size is not None:
+        with suppress(DataError):
+            return number(size.findtext("width"), path, "width"), number(size.findtext("height"), path, "height")
+    return 0, 0
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:

@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from varifocal.data import shapes, units
 from varifocal.data.account import unsettled
+from varifocal.data.discovery import refusal
 from varifocal.data.formats import yolo_layout, yolo_rows
 from varifocal.data.labels import Labels
 from varifocal.data.layout import Part
@@ -93,6 +94,8 @@ class _Reader:
         for image in images:
             path = file_of.get(image)
             index = rows.labels.add_image(image, image, path or image)
+            if path and not part.box and (kind := self.reading.kinds.get(path)) in ("kitti", "dota", "visdrone"):
+                raise DataError(refusal(path, kind))
             if path:
                 rows.read_file(path, index, ORDINARY)
             if path and (crowds := path[: -len(".txt")] + ".crowd") in self.crowd_files:
