@@ -1,5 +1,6 @@
 """Taking up a saved run: what must be as it was, and what may change."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def _changed(plan: Plan, history: History, changes: dict[str, Any], keep_lr: boo
         if not keep_lr:
             new = replace(new, lr=scaled_rate(old.lr, old.optimizer, batch_ratio))
         if not old.steps:  # go on from the same epoch
-            history.step = round(history.step / batch_ratio)
+            history.step = math.ceil(history.step / batch_ratio)
     return replace(plan, settings=new, card=card)
 
 
