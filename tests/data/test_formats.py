@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import cv2
 import numpy as np
@@ -62,6 +63,8 @@ ONE_CAT = [
     one_voc(tags(robndbox=tags(cx=20, cy=15, w=20, h=20, angle=math.pi / 2))),
     one_voc(tags(polygon=tags(x1=10, y1=15, x2=20, y2=5, x3=30, y3=25))),
     {"a.xml": f"<annotation><objects><object><name>\xa0cat\u200b</name>{UPRIGHT}</object></objects></annotation>"},
+    {"a.xml": '<?xml version="1.0" encoding="utf-16"?>' + one_voc(UPRIGHT)["a.xml"].replace(">", ' xmlns="x">', 1)},
+    {"class_names.txt": "0: cat\n1: dog", "a.txt": "0 .2 .3 .2 .4"},
     NAMES | {"a.txt": "0 .2 .3 .2 .4 .93"},
     NAMES | {"a.txt": "0 .2 .3 .2 .4 .93 17"},
     NAMES | {"a.txt": "0 .2 .3 .2 .4 .15 .2 2 0 0 0"},
@@ -71,6 +74,7 @@ ONE_CAT = [
     {"classes.txt": "dog\n\ncat\nbird", "a.txt": "2 .2 .3 .2 .4"},
     {"data.yaml": "names: [cat]\nkpt_shape: [2, 2]", "a.txt": "0 .2 .3 .2 .4 .15 .2 .25 .4"},
     {"t.csv": "a.jpg,10,5,30,25,cat"},
+    {"gt.txt": "image;class;xmin;ymin;xmax;ymax;angle\na.jpg;cat;10;5;30;25;front"},
     {"t.csv": 'image,Defect Class,bbox (ymin xmin ymax xmax),labeler\na.jpg,cat,"(5, 10, 25, 30)",jo'},
     {"t.csv": "Photo,Label,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2\na.jpg,cat,10,5,30,25"},
     {"t.csv": "image,label,x1,y1,x2,y2,x3,y3,x4,y4\na.jpg,cat,20,5,30,15,20,25,10,15"},
@@ -143,6 +147,27 @@ def test_marks_on_a_box(tmp_path, files, kind):
     assert ("nothing to learn" in str(dataset.problems)) == (kind == CROWD)
 
 
+CVAT_BOX = '<box label="pet" xtl="{}" ytl="{}" xbr="{}" ybr="{}"><attribute name="Species">{}</attribute></box>'
+IN_ATTRIBUTES = {
+    "cvat": cvat("".join(CVAT_BOX.format(*box, name) for name, box in BOXES)),
+    "voc": {"l.xml": re.sub("<name>(.*?)</name>", r"<name>pet</name><Species>\1</Species>", voc())},
+}
+
+
+@pytest.mark.parametrize("format, files", IN_ATTRIBUTES.items())
+def test_an_attribute_that_may_be_the_class_stops_us_and_can_be_chosen(tmp_path, format, files):
+    layout = f"varifocal_layout: 1\nformat: {format}\ncolumns: {{class: Species}}\nparts: [{{labels: l.xml}}]"
+    build(tmp_path, files | {"a.jpg": None, "layout.yaml": layout})
+    with pytest.raises(DataError, match="the attribute Species tells objects of one class apart"):
+        load_dataset(tmp_path)
+    assert contents(tmp_path / "layout.yaml") == {"train": [BOXES]}
+
+
+def test_a_number_with_a_point_is_the_same_class(tmp_path):
+    build(tmp_path, {"a.jpg": None, "t.csv": table().replace("cat", "1").replace("dog", "1.0")})
+    assert load_dataset(tmp_path).classes == ["1"]
+
+
 def test_a_declared_encoding_is_followed(tmp_path):
     text = '<?xml version="1.0" encoding="Shift_JIS"?>' + voc().replace("cat", "猫")
     build(tmp_path, {"a.jpg": None, "a.xml": text.encode("shift_jis")})
@@ -181,6 +206,10 @@ SIZES_AS_CORNERS = "".join(f"\na.jpg,cat,{50 + step},30,10,10" for step in range
         ({"t.csv": table() + "a.jpg,cat,.1,.1,.3,.5"}, r"1 of 3 boxes look like fractions"),
         ({"t.csv": "image,class,cx,cy,w,h,angle\na,cat,20,20,9,5,1.2"}, r"angle turns the boxes, but its unit"),
         ({"l.json": coco(annotations=CORNERS_IN_COCO)}, r"l.json: the boxes may hold two corners"),
+        (one_coco(bbox=[10, 5, 30, 25], area=400), r"by their areas, the boxes hold two corners"),
+        ({"t.csv": "a.jpg,10,5,20,20,cat\na.jpg,50,10,40,30,dog"}, r"the last two numbers may be sizes"),
+        ({"a.txt": "0 .1 .1 .5 .7\n0 .2 .1 .9 .5\n0 .1 .2 .9 .9"}, r"would fit if they began with a corner"),
+        (NAMES | {"a.txt": YOLO, "data.yaml": "names: [dog, cat]"}, r"list the classes in different orders"),
         (one_coco(bbox=[20, 15, 20, 20, 1.1]), r"a bbox has five numbers"),
         ({"a.txt": "0 .3 .5 .4 .5 .2 .35 .35 .6"}, r"a.txt, line 1: the rows look like a box with keypoints"),
         ({"a.txt": "0 .3 .5 .4 .5 35"}, r"a.txt, line 1: .* not 6 values"),

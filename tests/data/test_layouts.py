@@ -29,7 +29,16 @@ def coco_of(*images):
 PAIRS = each_split("abc", {"images/{}.jpg": None, "annotations/{}.xml": voc("")})
 IMAGES = each_split("abc", {"images/{}.jpg": None})
 IN_FOLDERS = {"train/a.jpg": None, "train/b.jpg": None, "test/c.jpg": None}
+
+
+def table_with(column, *cells):
+    rows = [f"{row.format(image)},{cell}" for image, cell in zip("abc", cells) for row in ROWS]
+    return "\n".join([f"{HEADER},{column}", *rows])
+
+
 STATED_SPLITS = [
+    IMAGES | {"t.csv": table_with("usage", "Training", "Training", "Test")},
+    IMAGES | {"t.csv": table_with("is_test", False, False, True)},
     PAIRS | {"train_labels.csv": table_of("a.jpg", "b.jpg"), "test_labels.csv": table_of("c.jpg")},
     PAIRS | {"splits/test.txt": "c"},
     IMAGES | {"train.csv": table_of("a", "b", "c"), "lists/test.txt": "c.jpg"},

@@ -24,7 +24,7 @@ class Account:
         self.problems: list[Problem] = []
         self.files: dict[str, tuple[bool, str]] = {}  # whether each label file was used, and the reason
         self._counts: dict[tuple[str, bool, str], Entry] = {}
-        self._fields: dict[tuple[str, str, bool], Entry] = {}
+        self._fields: dict[tuple[str, str], Entry] = {}
 
     def use_files(self, paths: Iterable[str], reason: str) -> None:
         self.files.update(dict.fromkeys(paths, (True, reason)))
@@ -46,7 +46,8 @@ class Account:
 
     def field(self, what: str, name: str, reason: str, *, used: bool) -> None:
         """A column or an attribute, however many files have it."""
-        self._fields.setdefault((what, name, used), Entry(what, name, 1, used, reason))
+        if used or (what, name) not in self._fields:
+            self._fields[what, name] = Entry(what, name, 1, used, reason)
 
     def attributes(self, names: Iterable[str], meanings: dict[str, str]) -> None:
         """The attributes that objects have besides their class and shape. Those in `meanings` were used."""

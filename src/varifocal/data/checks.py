@@ -88,7 +88,7 @@ def _without_undecodable(dataset: Dataset) -> Dataset:
         return None
 
     splits = {}
-    problems = []
+    problems: list[Problem] = []
     with ThreadPoolExecutor(CORES) as pool, progress_bar() as bar:
         for name, split in dataset.splits.items():
             if split.has_pictures:

@@ -43,7 +43,7 @@ HARMLESS = {
 
 _ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"
 _PACKED = ".tfrecord", ".tfrecords", ".record", ".parquet", ".arrow", ".mat", ".xlsx", ".xls"
-_TEXT = ".json", ".jsonl", ".ndjson", ".odgt", ".geojson", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml"
+_TEXT = ".json", ".jsonl", ".ndjson", ".odgt", ".manifest", ".geojson", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml"
 _YOLO_EXTRAS = ".data", ".names", ".labels", ".crowd"
 _BYTES_READ = {".txt": 1 << 10, ".xml": 1 << 14, ".json": 1 << 20, ".jsonl": 1 << 20}
 
@@ -106,6 +106,10 @@ def _text_kind(text: str) -> str:
         return "yolo"
     if is_image(lines[0]):
         return "wider" if len(lines) > 2 and lines[1].isdecimal() else "other"
+    if len(lines) > 1 and lines[0].isdecimal() and _TEXT_ROWS["unknown"].fullmatch(lines[1]):
+        return "unknown"  # the count of boxes, and then the boxes
+    if "x" in lines[0].lower() and table_header.find_header(lines[0], lambda found: bool(found.image and found.box)):
+        return "csv"
     if is_image(re.split(r"[,;\t]", lines[0])[0]) and table_header.has_numbers(text):
         return "csv"
     return next((kind for kind, row in _TEXT_ROWS.items() if row.fullmatch(lines[0])), "other")
@@ -158,7 +162,7 @@ def _json_kind(text: str, suffix: str) -> str:
         return "supervisely"
     if has("score", "scores"):
         return "results"
-    return "unknown" if _BOX_KEYS.search(text) else "other"
+    return "unknown" if _BOX_KEYS.search(text) or has("source-ref") else "other"
 
 
 def refusal(shown: str, kind: str) -> str:

@@ -48,6 +48,15 @@ def _by_image_folders(tree: Tree, parts: list[Labels]) -> list[Labels]:
     return [divided for part, each in zip(parts, splits) for divided in part.divide(each)]
 
 
+def unify_numbers(parts: list[Labels]) -> None:
+    """pandas writes class 1 as `1.0` in a table that has an empty cell."""
+    names = {name for part in parts for name in part.classes}
+    whole = {name: name[:-2] for name in names if name.endswith(".0") and name[:-2].isdecimal()}
+    if not names.isdisjoint(whole.values()):
+        for part in parts:
+            part.rename_classes(whole)
+
+
 def class_list(splits: dict[str, list[Labels]]) -> list[str]:
     """In the order that the files give, or else sorted, so that the order of rows and files does not matter."""
     parts = [part for members in splits.values() for part in members]

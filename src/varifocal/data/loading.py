@@ -137,6 +137,7 @@ def _assemble(reading: Reading, parts: list[Labels], *, with_test: bool = True, 
     format = reading.layout.format
     if not parts:
         raise DataError(f"{tree.root}: the lists of the splits name none of the labelled images")
+    joining.unify_numbers(parts)
     was_chosen = bool(tree.lone) or (account.is_stated and not reading.skips_test)
     by_split, has_splits = joining.by_split(tree, parts, was_chosen=was_chosen)
     if has_splits and not with_test:

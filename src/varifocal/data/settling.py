@@ -53,7 +53,9 @@ def nothing_found(tree: Tree, kinds: dict[str, str], remarks: list[str] | None =
         *(remarks or []),
     ]
     if tables := [tree.shown(path) for path in kinds if path.lower().endswith((".csv", ".tsv"))]:
-        causes.append(f"no box columns were found in {listed(tables)}, and labels of whole images cannot be used")
+        causes.append(f"no box columns were found in {listed(tables)}")
+    if results := [tree.shown(path) for path, kind in kinds.items() if kind == "results"]:
+        causes.append(f"a detector's results are no labels: {listed(results)}")
     if tree.predicted:
         causes.append(f"passed over what `predict` wrote: {listed([*map(tree.shown, tree.predicted)])}")
         causes.append("`predict --to FORMAT` writes a data set")

@@ -36,7 +36,6 @@ _NAMES = {
     "image_width": "imagewidth imgwidth imagew imgw",
     "image_height": "imageheight imgheight imageh imgh",
     "bbox": "bbox box boundingbox bboxxyxy bboxxywh",
-    "angle": "angle rotation theta angledeg angledegrees anglerad angleradians rotationdeg rotationangle rot yaw",
     "split": "split subset set",
     "difficult": "difficult",
     "crowd": "iscrowd crowd isgroupof ignore",
@@ -109,7 +108,7 @@ class Header:
             image=roles.get("image"),
             label=roles.get("class"),
             box=self._polygon() or box,
-            **{role: roles.get(role) for role in ("angle", "image_width", "image_height", "split", "difficult")},
+            **{role: roles.get(role) for role in ("image_width", "image_height", "split", "difficult")},
             crowd=roles.get("crowd"),
         )
 

@@ -13,7 +13,8 @@ import yaml
 from varifocal.data.images import is_image
 from varifocal.records import DataError
 
-_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"']([\w.-]+)")
+_NAMESPACE = re.compile(r"""\sxmlns=("[^"]*"|'[^']*')""")
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"'](?!(?i:utf))([\w.-]+)")
 
 
 def read_text(path: str) -> str:
@@ -73,16 +74,16 @@ def read_xml(path: str) -> Element:
     elif declared := _DECLARED_ENCODING.match(contents):
         encoding = declared[1].decode()  # the parser itself refuses such as GB2312
     try:
-        text = contents.decode(encoding)
+        text = contents.decode(encoding).lstrip()
     except (UnicodeError, LookupError) as error:
         cause = f"it is not {encoding}, which it declares"
         if encoding == "utf-8-sig":
-            cause = "it is not UTF-8 and declares no encoding"
+            cause = "it is not UTF-8 and declares no encoding that fits"
         raise DataError(f"{path}: {cause}; save the file as UTF-8") from error
     if "<!ENTITY" in text.replace("\0", ""):
         raise DataError(f"{path}: it declares XML entities, which are not expanded")
     try:
-        return fromstring(text.lstrip())
+        return fromstring(_NAMESPACE.sub("", text) if "xmlns=" in text else text)
     except (ParseError, ValueError) as error:
         raise DataError(f"{path}: not well-formed XML: {error}") from error
 

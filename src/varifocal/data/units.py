@@ -61,10 +61,18 @@ def _check_form(labels: Labels, form: BoxForm, source: str, is_sure: bool, is_us
     if form == "xyxy":
         # Sizes under the names of corners are smaller than the first corner about half of the time.
         inverted = (values[:, 2:] < values[:, :2]).any(1)
-        if not is_sure and inverted.sum() >= 5 and inverted.mean() > 0.3:
-            message = f"{source}: many boxes end before they begin, so the last two numbers may be sizes"
+        are_many = inverted.sum() >= 5 and inverted.mean() > 0.3
+        if not is_sure and (are_many or (inverted.any() and not is_usual)):
+            message = f"{source}: boxes end before they begin, so the last two numbers may be sizes"
             raise unsettled(message, "`box: xywh` or `box: xyxy`")
-    if form != "xywh" or is_sure or len(values) < 2:
+    if form != "xywh" or is_sure:
+        return
+    if in_order.all() and labels.areas is not None:
+        areas_as_corners = (values[:, 2:] - values[:, :2]).prod(1)
+        if np.allclose(labels.areas[rows], areas_as_corners, rtol=1e-3) and values[:, :2].any():
+            message = f"{source}: by their areas, the boxes hold two corners and not a corner and a size"
+            raise unsettled(message, "`box: xyxy` or `box: xywh`")
+    if len(values) < 2:
         return
     may_be_centres = (values[:, :2] - values[:, 2:] / 2 >= -(0.01 if labels.fractions else 1)).all()
     if not in_order.all() and not may_be_centres:
@@ -83,6 +91,18 @@ def _check_form(labels: Labels, form: BoxForm, source: str, is_sure: bool, is_us
     if may_be_centres and is_telling and not overshooting(values[:, :2] + values[:, 2:] / 2):
         message = f"{source}: the boxes fit their images only if x and y are the centre, not the top left corner"
         raise unsettled(message, "`box: cxcywh` or `box: xywh`")
+
+
+def check_centres(boxes: ndarray, source: str) -> None:
+    """Stop if boxes in fractions, which were read from centres and sizes, fit their images only in another form."""
+    is_outside = ((boxes < -OVERSHOOT) | (boxes > 1 + OVERSHOOT)).any(1)
+    if is_outside.sum() < 3 or is_outside.mean() < 0.2:
+        return
+    firsts = (boxes[:, :2] + boxes[:, 2:]) / 2
+    lasts = boxes[:, 2:] - boxes[:, :2]
+    if (lasts > firsts).all() or (firsts + lasts <= 1.01).all():
+        message = f"{source}: many boxes reach out of their images, but would fit if they began with a corner"
+        raise unsettled(message, "`box: xyxy`, `xywh` or `cxcywh`")
 
 
 def _image_sizes(labels: Labels, images: ndarray) -> ndarray:

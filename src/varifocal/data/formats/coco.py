@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data import shapes, units
+from varifocal.data import attributes, shapes, units
 from varifocal.data.account import unsettled
 from varifocal.data.labels import Labels
 from varifocal.data.layout import Part
@@ -228,6 +228,9 @@ def _read_boxes(
     for name, kind in ("difficult", DIFFICULT), ("ignore", CROWD), ("iscrowd", CROWD):
         if name in fields:
             labels.kinds[list(map(is_true, fields[name]))] = kind
+
+    rivals = {name: dict(enumerate(fields[name])) for name in fields if attributes.may_be_class(name, part)}
+    attributes.settle_classes(labels, rivals, part, reading.account)
 
     if "bbox_mode" in fields and not part.box:
         _follow_box_mode(set(map(str, fields["bbox_mode"])), part)

@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections import defaultdict
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from varifocal.data import shapes
+from varifocal.data import attributes, shapes
 from varifocal.data.labels import Labels, box_kind
 from varifocal.data.layout import Part
 from varifocal.data.names import split_named
@@ -34,7 +35,8 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
     root = read_xml(path)
     if root.tag != "annotations":
         raise DataError(f"{path}: not as CVAT has it: the root is <{root.tag}>, not <annotations>")
-    labels = Labels(part.split)
+    reader = _FileReader(reading, part, path)
+    labels = reader.labels
     for label in root.iterfind("meta/*/labels/label"):
         if label.findtext("type", "any") in ("any", "rectangle", "bbox", *_WITH_AREA) and not label.findtext("parent"):
             labels.add_class(label.findtext("name"))
@@ -43,75 +45,90 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
     of_task = part.split or split_named(root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or "")
     splits = []
     for element in root.iterfind("image"):
-        subset = element.get("subset", "")
-        name = element.get("name", "")
-        size = tuple(number(element.get(side) or "0", path, side) for side in ("width", "height"))
-        # A project's export has a folder of images for each subset.
-        image = labels.add_image(None, f"{subset}/{name}" if subset else name, path, (size[0], size[1]))
-        splits.append(split_named(subset) or of_task)
-        for shape in element:
-            _read_shape(reading, shape, shape.get("label"), labels, image, path)
-    if root.find("track") is not None:
-        splits += [of_task] * _read_tracks(reading, root, labels, path)
+        reader.read_image(element)
+        splits.append(split_named(element.get("subset", "")) or of_task)
+    reader.read_tracks(root)
+    splits += [of_task] * (len(labels.paths) - len(splits))
     reading.find_images(labels, part, splits)
-    return labels.pack().divide(splits)
+    attributes.settle_classes(labels.pack(), reader.rivals, part, reading.account)
+    return labels.divide(splits)
 
 
-def _read_tracks(reading: Reading, root: Element, labels: Labels, path: str) -> int:
-    """Adds the frames of a video, under the names that CVAT exports them by, and returns their count."""
-    if len({track.get("task_id") for track in root.iterfind("track")}) > 1:
-        raise DataError(f"{path}: it has the tracks of several videos; export the project as CVAT for images")
-    width, height = (
-        number(root.findtext(f"meta//original_size/{side}") or "0", path, side) for side in ("width", "height")
-    )
-    frames: dict[str, int] = {}
-    for track in root.iterfind("track"):
-        for shape in track:
-            name = f"frame_{shape.get('frame', ''):0>6}"
-            if name not in frames:
-                frames[name] = labels.add_image(None, name, path, (width, height))
-            if not is_true(shape.get("outside")):
-                _read_shape(reading, shape, track.get("label"), labels, frames[name], path)
-    return len(frames)
+class _FileReader:
+    def __init__(self, reading: Reading, part: Part, path: str) -> None:
+        self.reading = reading
+        self.part = part
+        self.path = path
+        self.labels = Labels(part.split)
+        self.rivals: dict[str, dict[int, object]] = defaultdict(dict)  # attributes that may be the class
+
+    def read_image(self, element: Element) -> None:
+        name = element.get("name", "")
+        if subset := element.get("subset"):  # a project's export has a folder of images for each
+            name = f"{subset}/{name}"
+        width, height = (number(element.get(side) or "0", self.path, side) for side in ("width", "height"))
+        image = self.labels.add_image(None, name, self.path, (width, height))
+        for shape in element:
+            self._read_shape(shape, shape.get("label"), image)
+
+    def read_tracks(self, root: Element) -> None:
+        """The frames of a video, under the names that CVAT exports them by."""
+        tracks = root.findall("track")
+        if len({track.get("task_id") for track in tracks}) > 1:
+            raise DataError(f"{self.path}: it has the tracks of several videos; export the project as CVAT for images")
+        sides = (root.findtext(f"meta//original_size/{side}") for side in ("width", "height"))
+        width, height = (number(side or "0", self.path, "the video's size") for side in sides)
+        frames: dict[str, int] = {}
+        for track in tracks:
+            for shape in track:
+                name = f"frame_{shape.get('frame', ''):0>6}"
+                if name not in frames:
+                    frames[name] = self.labels.add_image(None, name, self.path, (width, height))
+                if not is_true(shape.get("outside")):
+                    self._read_shape(shape, track.get("label"), frames[name])
+
+    def _read_shape(self, shape: Element, name: str | None, image: int) -> None:
+        if shape.tag not in _WITH_AREA:
+            self.reading.ignore_shape(self.path, shape.tag)
+            return
+        where = f"{self.path}, image {self.labels.paths[image]}"
+        if not name:
+            raise DataError(f"{where}: a <{shape.tag}> has no label")
+        box, outcome = _box(shape, where)
+        if outcome:
+            self.reading.account.count("shape", self.path, outcome, used=True)
+
+        fields = {each.get("name", ""): each.text for each in shape.findall("attribute")}
+        self.reading.account.attributes((shape.attrib.keys() - _GEOMETRY) | fields.keys(), _MEANINGS)
+        for title, value in fields.items():
+            if attributes.may_be_class(title, self.part):
+                self.rivals[title][len(self.labels.boxes)] = value
+        kind = box_kind(crowd=is_true(fields.get("iscrowd")), difficult=is_true(fields.get("difficult")))
+        self.labels.add_box(image, self.labels.add_class(name), box, kind)
 
 
-def _read_shape(reading: Reading, shape: Element, name: str | None, labels: Labels, image: int, path: str) -> None:
-    if shape.tag not in _WITH_AREA:
-        reading.ignore_shape(path, shape.tag)
-        return
-    where = f"{path}, image {labels.paths[image]}"
-    if not name:
-        raise DataError(f"{where}: a <{shape.tag}> has no label")
+def _box(shape: Element, where: str) -> tuple[shapes.Box, str]:
+    """The enclosing box, and the account's words for it unless it was a plain box."""
 
     def values(*names: str) -> list[float]:
-        return [number(shape.get(each), where, each) for each in names]
+        return [number(shape.get(name), where, name) for name in names]
 
     radians = math.radians(number(shape.get("rotation") or "0", where, "rotation"))
-    outcome = shapes.ENCLOSED.format(shape.tag)
     if shape.tag == "box":
         box = shapes.around_points(values(*_CORNERS))
-        outcome = ""
         if radians:
-            box = shapes.around_rotated(box, radians)
-            outcome = shapes.ROTATED
-    elif shape.tag == "ellipse":
+            return shapes.around_rotated(box, radians), shapes.ROTATED
+        return box, ""
+    if shape.tag == "ellipse":
         x, y, radius_x, radius_y = values("cx", "cy", "rx", "ry")
-        box = shapes.around_ellipse(x, y, radius_x, radius_y, radians)
-    elif shape.tag == "mask":
+        return shapes.around_ellipse(x, y, radius_x, radius_y, radians), shapes.ENCLOSED.format("ellipse")
+    if shape.tag == "mask":
         left, top, width, height = values("left", "top", "width", "height")
-        box = left, top, left + width, top + height
-    else:
-        points = [number(value, where, "a point") for value in re.split("[,;]", shape.get("points", ""))]
-        if len(points) < 4:
-            raise DataError(f"{where}: a <polygon> has fewer than two points")
-        box = shapes.around_points(points)
-    if outcome:
-        reading.account.count("shape", path, outcome, used=True)
-
-    attributes = {each.get("name", ""): each.text for each in shape.iterfind("attribute")}
-    reading.account.attributes((shape.attrib.keys() - _GEOMETRY) | attributes.keys(), _MEANINGS)
-    kind = box_kind(crowd=is_true(attributes.get("iscrowd")), difficult=is_true(attributes.get("difficult")))
-    labels.add_box(image, labels.add_class(name), box, kind)
+        return (left, top, left + width, top + height), shapes.ENCLOSED.format("mask")
+    points = [number(value, where, "a point") for value in re.split("[,;]", shape.get("points", ""))]
+    if len(points) < 4:
+        raise DataError(f"{where}: a <polygon> has fewer than two points")
+    return shapes.around_points(points), shapes.POLYGON
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:

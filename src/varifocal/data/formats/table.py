@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from varifocal.data.account import unsettled
 from varifocal.data.formats import table_columns
 from varifocal.data.labels import Labels, box_kind
 from varifocal.data.layout import Part
-from varifocal.data.names import split_named, stem
+from varifocal.data.names import stem
 from varifocal.data.reading import Reading
 from varifocal.data.table_header import Header, is_number, plain
 from varifocal.data.text import is_true, read_text
@@ -40,7 +40,7 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
     if not rows:
         account.note(f"{account.shown(path)} has a header, but no rows")
     elif not is_stated:
-        table_columns.find_folder_column(header, list(rows.values()), part.columns)
+        table_columns.find_other_columns(header, list(rows.values()), part.columns)
         table_columns.check_class_column(path, header, list(rows.values()), part)
     table_columns.account_for(header, part.columns, account)
 
@@ -59,7 +59,8 @@ def _read_file(reading: Reading, part: Part) -> list[Labels]:
     if form == "polygon":
         account.count("shape", path, shapes.POLYGON, len(labels.boxes), used=True)
         part.box = "polygon"
-    units.interpret(labels, part, form, is_sure=is_sure, is_usual=len(part.columns.box) > 1)
+    is_named_by_header = len(part.columns.box) > 1 and header.skipped > 0 and not header.cells[0].isdecimal()
+    units.interpret(labels, part, form, is_sure=is_sure, is_usual=is_named_by_header)
     units.rotate(labels, part, angles, f"the column {part.columns.angle}", account)
     part.classes = part.classes or _descriptions(reading, labels)
     return labels.divide(splits)
@@ -101,6 +102,7 @@ def _read_rows(
     numeric = [*size_at, angle_at, *(box_at if len(box_at) > 1 else ())]
     has_decimal_commas = _has_decimal_commas([row[at] for row in rows.values() for at in numeric], header.delimiter)
 
+    split_in = cache(partial(table_columns.split_in, header.cells[split_at]))
     labels = Labels(part.split)
     images: dict[tuple[str | None, str], int] = {}
     angles = {}
@@ -108,7 +110,7 @@ def _read_rows(
         where = f"{path}, line {line}"
         number = partial(_number, has_decimal_commas, where)
         split: str | None = part.split
-        if row[split_at] and not (split := split_named(row[split_at])):
+        if row[split_at] and not (split := split_in(row[split_at])):
             raise DataError(f"{where}: the split should be train, val or test, not {row[split_at]!r}")
         written = _unescaped(row[image_at])
         if not written:

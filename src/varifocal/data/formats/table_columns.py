@@ -4,10 +4,12 @@ import re
 
 from varifocal.data import table_header
 from varifocal.data.account import Account, unsettled
+from varifocal.data.attributes import names_a_class
 from varifocal.data.images import is_image
 from varifocal.data.layout import Columns, Part
-from varifocal.data.names import listed
+from varifocal.data.names import listed, split_named
 from varifocal.data.table_header import CLASS_NAMES, Header, is_number, plain
+from varifocal.data.text import is_true
 from varifocal.records import DataError
 
 FEW_CLASSES = 1000
@@ -18,7 +20,10 @@ _HARMLESS = re.compile(
     r"|(annotation|ann|box|bbox|object|track|region|row|image|img|patient|video|frame|sequence)(id|idx|index|no)"
     r"|(image|img)?(width|height)|[xy](min|max|center|centre)?|[wh]|frame|video|folder|numboxes|license"
 )
-_CLASS_WORDS = re.compile(r"^(?!is|has|num).*(class|label|categor(y|ies))(e?s|name|id|idx|index|no|num|str|type)?$")
+_ANGLE_NAMES = re.compile(
+    r"(b?box|obb)?(angle|rotation|rot|theta|phi|orientation|yaw|heading)(angle)?(deg|degrees|rad|radians)?"
+)
+_SPLIT_FLAG = re.compile(r"is(valid|val|validation|test)")
 _FOLDER_NAMES = re.compile(r"(image|img|sub)?(folder|dir|directory)|(video|sequence|seq|clip|camera|cam)(id|name)?")
 _ROLES = {
     "image": "the image",
@@ -90,15 +95,36 @@ def _without_header(path: str, row: Header, part: Part, account: Account) -> Hea
     return table_header.numbered(row)
 
 
-def find_folder_column(header: Header, rows: list[list[str]], columns: Columns) -> None:
-    """Where one image name comes with several values of such a column, it stands for several images."""
+def find_other_columns(header: Header, rows: list[list[str]], columns: Columns) -> None:
+    """The columns that are known by their values as much as by their names."""
     image = header.place(columns.image)
+    used = {header.place(name) for name in names_of(columns)}
     for place, title in enumerate(header.cells):
-        if not _FOLDER_NAMES.fullmatch(plain(title)):
+        if place in used:
             continue
-        if len({(row[image], row[place]) for row in rows}) > len({row[image] for row in rows}):
-            columns.folder = title
-            return
+        name = plain(title)
+        values = {row[place] for row in rows} - {""}
+        if _FOLDER_NAMES.fullmatch(name):
+            # Where one image name comes with several values, it stands for several images.
+            if len({(row[image], row[place]) for row in rows}) > len({row[image] for row in rows}):
+                columns.folder = columns.folder or title
+        elif _ANGLE_NAMES.fullmatch(name):
+            is_exif = name == "orientation" and values <= set("12345678")
+            if all(map(is_number, values)) and not is_exif:
+                columns.angle = columns.angle or title
+        elif _SPLIT_FLAG.fullmatch(name):
+            # fastai's mark of the validation rows. A column that means "is correct" is mostly true.
+            if 0 < 2 * sum(is_true(row[place]) for row in rows) <= len(rows):
+                columns.split = columns.split or title
+        elif 1 < len(values) < 10 and all(split_named(value, alone=True) for value in values):
+            columns.split = columns.split or title
+
+
+def split_in(title: str, cell: str) -> str | None:
+    """The split that a cell of the split column gives."""
+    if flag := _SPLIT_FLAG.fullmatch(plain(title)):
+        return split_named(flag[1]) if is_true(cell) else "train"
+    return split_named(cell)
 
 
 def check_class_column(path: str, header: Header, rows: list[list[str]], part: Part) -> None:
@@ -112,11 +138,11 @@ def check_class_column(path: str, header: Header, rows: list[list[str]], part: P
     }
     suspects = [name for name, values in others.items() if _may_be_classes(values)]
     if part.columns.label is None:
-        suspects.sort(key=lambda name: (not _CLASS_WORDS.search(plain(name)), is_number(others[name][0])))
+        suspects.sort(key=lambda name: (not names_a_class(name), is_number(others[name][0])))
         if not suspects:
             return
         part.columns.label = suspects[0]
-        if sum(bool(_CLASS_WORDS.search(plain(name))) for name in suspects) == 1:
+        if sum(names_a_class(name) for name in suspects) == 1:
             return
         message = f"{path}: no column is known to hold the class, and {listed(suspects)} would be unused"
         raise unsettled(message, "the `class` among the `columns`, or leave it out for a single class,")
@@ -124,9 +150,9 @@ def check_class_column(path: str, header: Header, rows: list[list[str]], part: P
     chosen = part.columns.label
     place = header.place(chosen)
     classes = [row[place] for row in rows]
-    is_vague = not _CLASS_WORDS.search(plain(chosen))  # such as `name` or `type`
+    is_vague = not names_a_class(chosen)  # such as `name` or `type`
     for name in suspects:
-        is_rival = _CLASS_WORDS.search(plain(name))
+        is_rival = names_a_class(name)
         is_rival_of_vague = plain(name) in CLASS_NAMES or (len(set(classes)) == 1 and not is_number(others[name][0]))
         tells_more = len(set(zip(classes, others[name]))) > len(set(classes))
         if tells_more and (is_rival or (is_vague and is_rival_of_vague)):

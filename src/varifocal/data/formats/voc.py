@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from varifocal.data import shapes, units
+from varifocal.data import attributes, shapes, units
 from varifocal.data.images import is_image
 from varifocal.data.labels import Labels, box_kind
 from varifocal.data.layout import Part
@@ -21,6 +21,8 @@ from varifocal.data.tree import Tree
 from varifocal.records import CROWD, ORDINARY, DataError, Dataset
 
 CORNERS = "xmin", "ymin", "xmax", "ymax"
+_TITLES = [(tag, f"<{tag}>") for tag in CORNERS]
+_USUAL_TAGS = {"name", "bndbox", "difficult", "truncated"}
 _SHAPES = "bndbox", "robndbox", "polygon"
 _MEANINGS = {
     "difficult": "marks a difficult box",
@@ -109,7 +111,8 @@ def _read_part(reading: Reading, part: Part, named: set[str]) -> list[Labels]:
             reader.labels.add_image(image, name, image or part.names or "")
     labels = reader.labels.pack()
     reading.use(reader.files, part)
-    reading.account.attributes(reader.tags - {"name", *_SHAPES}, _MEANINGS)
+    reading.account.attributes(reader.tags - {"name", "object", *_SHAPES}, _MEANINGS)
+    attributes.settle_classes(labels, reader.rivals, part, reading.account)
     units.interpret(labels, part, "xyxy", is_sure=False)
     units.rotate(labels, part, reader.angles, "<angle> or <rotation>", reading.account)
     return [labels]
@@ -124,6 +127,7 @@ class _PartReader:
         self.files: list[str] = []
         self.tags: set[str] = set()
         self.angles: dict[int, float] = {}
+        self.rivals: dict[str, dict[int, object]] = defaultdict(dict)  # attributes that may be the class
 
     def read_file(self, path: str) -> None:
         root = read_xml(path)
@@ -133,7 +137,7 @@ class _PartReader:
         written = (root.findtext("filename") or "").strip() or stem(path)
         found = self.reading.image_for(path, written, self.part, self.stems)
         image = self.labels.add_image(found, written, path, _size(root, path))
-        objects = root.findall("object") or root.findall("*/object")
+        objects = list(root.iter("object"))
         if not objects and next(root.iter("bndbox"), None) is not None:
             raise DataError(f"{path}: it has a <bndbox> that is in no <object>")
         for item in filter(len, objects):  # some tools mark an image without objects by an empty one
@@ -153,17 +157,24 @@ class _PartReader:
         name = (fields.get("name") or "").strip()
         if not name:
             raise DataError(f"{path}: an <object> has no <name>")
-        box = self._box(item, path)
-        angle = fields.get("rotation") or fields.get("angle") or item.findtext("bndbox/angle")
-        if angle and "bndbox" in fields:
-            self.angles[len(self.labels.boxes)] = number(angle, path, "the angle")
+        label = self.labels.add_class(name)
         kind = box_kind(crowd=is_true(fields.get("iscrowd")), difficult=is_true(fields.get("difficult")))
-        self.labels.add_box(image, self.labels.add_class(name), box, kind)
+        rivals = [tag for tag in fields.keys() - _USUAL_TAGS if attributes.may_be_class(tag, self.part)]
+        upright: list[Element | None] = [each for each in item.findall("bndbox") if each.find("xmin") is not None]
+        for shape in upright or [None]:
+            row = len(self.labels.boxes)
+            for tag in rivals:
+                self.rivals[tag][row] = fields[tag]
+            if shape is None:
+                self.labels.add_box(image, label, self._other_box(item, path), kind)
+                continue
+            if angle := fields.get("rotation") or fields.get("angle") or shape.findtext("angle"):
+                self.angles[row] = number(angle, path, "the angle")
+            self.labels.add_box(
+                image, label, [number(shape.findtext(tag), path, title) for tag, title in _TITLES], kind
+            )
 
-    def _box(self, item: Element, path: str) -> shapes.Box | list[float]:
-        upright = item.find("bndbox")
-        if upright is not None and upright.find("xmin") is not None:
-            return [number(upright.findtext(tag), path, f"<{tag}>") for tag in CORNERS]
+    def _other_box(self, item: Element, path: str) -> shapes.Box:
         turned = item.find("robndbox")
         if turned is not None and turned.find("cx") is not None:  # roLabelImg's, in radians
             x, y, width, height, angle = (

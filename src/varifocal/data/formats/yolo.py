@@ -215,6 +215,8 @@ class _Rows:
         labels = self.labels.pack()
         if self.part.units == "percent":
             labels.boxes /= 100
+        if len(labels.boxes) and not self.part.box and labels.fractions:
+            units.check_centres(labels.boxes, labels.sources[labels.images[0]])
         units.rotate(labels, self.part, self.angles, "the fifth number", self.account)
         return labels
 

@@ -1,6 +1,7 @@
 """What a YOLO data set's own files say about it: its class names, its splits, and where each image's labels are."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from varifocal.records import DataError, Problem
 _IMAGE_FOLDERS = "images", "jpegimages", "image", "img", "imgs"
 _LABEL_FOLDERS = "labels", "Labels", "label", "annotations", "Annotations"
 _NAME_FILES = "classes", "labels", "names"
+_OTHER_NAME_FILES = re.compile(r"(predefined|obj|yolo|my)?[ _-]?(class(es)?|labels?)[ _-]?(names?|list|map)?")
+_NUMBERED_NAME = re.compile(r"(\d+)[\s:,]+(.+)")
 
 
 def is_described(tree: Tree) -> bool:
@@ -46,6 +49,8 @@ def settle(tree: Tree, kinds: dict[str, str], account: Account) -> list[Part]:
         parts += _other_folders(tree, parts, account)
     parts = parts or _only_pair(tree, kinds)
     classes = _declared_names(path, settings["names"]) if "names" in settings else None
+    if classes:
+        _check_same_order(tree, path, classes)
     for part in parts:
         part.classes = classes
         if "kpt_shape" in settings:
@@ -78,9 +83,23 @@ def _declared_names(path: str, names: Any) -> dict[str, str]:
     return {index: names[index] or index for index in sorted(names, key=int)}
 
 
+def _check_same_order(tree: Tree, path: str, classes: dict[str, str]) -> None:
+    """The labelling tool writes `classes.txt`, and a person may then type the names in another order."""
+    for file in name_files(tree):
+        if tree.lone or key(stem(file)) != "classes":
+            continue
+        names = names_by_line(file)
+        if any(name in classes.values() and classes.get(number, name) != name for number, name in names.items()):
+            way_on = "mend the wrong one, or give the first as DATA"
+            raise DataError(f"{path} and {file} list the classes in different orders; {way_on}")
+
+
 def name_files(tree: Tree) -> list[str]:
-    files = tree.files(".names", ".labels", "classes.txt", "labels.txt", "names.txt")
-    return [path for path in files if not path.lower().endswith(".txt") or key(stem(path)) in _NAME_FILES]
+    files = tree.files(
+        ".names", ".labels", *(f"{end}.txt" for end in ("classes", "labels", "names", "name", "list", "map"))
+    )
+    usual = [path for path in files if not path.lower().endswith(".txt") or key(stem(path)) in _NAME_FILES]
+    return usual or [path for path in files if _OTHER_NAME_FILES.fullmatch(key(stem(path)))]
 
 
 def nearest_name_file(files: list[str], folder: str) -> str | None:
@@ -94,7 +113,13 @@ def nearest_name_file(files: list[str], folder: str) -> str | None:
 
 def names_by_line(path: str) -> dict[str, str]:
     """A blank line keeps its number, as it does for the tools that write labels."""
-    return {str(number): line.strip() for number, line in enumerate(read_text(path).split("\n")) if line.strip()}
+    names = {str(number): line.strip() for number, line in enumerate(read_text(path).split("\n")) if line.strip()}
+    numbered = [
+        match for number, line in names.items() if (match := _NUMBERED_NAME.fullmatch(line)) and match[1] == number
+    ]
+    if len(numbered) == len(names):
+        return {match[1]: match[2] for match in numbered}
+    return names
 
 
 def _declared_parts(tree: Tree, path: str, settings: dict[str, Any], account: Account) -> list[Part]:
