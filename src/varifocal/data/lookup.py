@@ -1,6 +1,7 @@
 """Which image a label means."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
@@ -63,9 +64,9 @@ class ImageLookup:
 
     def find_all(self, names: Sequence[str], asker: Asker) -> list[str | None]:
         """The images that one file names. A missing one never takes the place of another that the file names."""
+        if not self._image_folders and not re.search(r"[/\\]", "".join(names)):  # labels alone, as for scoring
+            return [None] * len(names)
         paths = [self.find(name, asker) for name in names]
-        if not any(paths):
-            return paths
         claims: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, (name, path) in enumerate(zip(names, paths)):
             if path:

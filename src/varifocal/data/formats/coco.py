@@ -22,7 +22,7 @@ from varifocal.data.layout import Part
 from varifocal.data.names import listed, split_named
 from varifocal.data.reading import Reading
 from varifocal.data.text import decode_json, is_true
-from varifocal.records import CROWD, DIFFICULT, DataError, Dataset, Id, Problem
+from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset, Id, Problem
 
 MAX_EXTRA_FIELDS = 100
 _ANGLE_FIELDS = "rotation", "angle", "theta"
@@ -32,8 +32,8 @@ _MEANINGS = {
     "ignore": "marks a crowd",
     "difficult": "marks a difficult box",
     "bbox_mode": "the form of the box",
-    "segmentation": "the box, where there is no bbox",
 } | dict.fromkeys(_ANGLE_FIELDS, "the box's angle")
+_ANGLE = re.compile(r"-?\d+(\.\d*)?(e-?\d+)?")  # a field of that name may also hold a word, such as "front"
 _UNKNOWN_FIELD = re.compile(r"unknown field `(.*)` - at `\$\.annotations")
 # Detectron2's BoxMode.
 _BOX_MODES = {"0": "XYXY_ABS", "1": "XYWH_ABS", "2": "XYXY_REL", "3": "XYWH_REL", "4": "XYWHA_ABS"}
@@ -57,7 +57,6 @@ class _Annotation(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     bbox: tuple[float | None, ...] | None = None
     area: float | None = None
     iscrowd: int | bool | None = 0
-    difficult: int | bool | None = 0
     id: Any = None
     segmentation: msgspec.Raw = msgspec.Raw()
 
@@ -211,23 +210,19 @@ def _read_boxes(
     count = len(annotations)
     labels.boxes = np.fromiter(chain.from_iterable(_column(annotations, "bbox")), np.float64, 4 * count)
     labels.areas = np.fromiter(_column(annotations, "area"), np.float64, count)  # None becomes NaN
-    labels.kinds = bytearray([CROWD if each.iscrowd else DIFFICULT if each.difficult else 0 for each in annotations])
+    labels.kinds = bytearray([CROWD if annotation.iscrowd else ORDINARY for annotation in annotations])
     labels.pack()
 
-    fields = {name: list(_column(annotations, f"extra{number}")) for number, name in enumerate(extras)}
-    # CVAT and Datumaro gather their own fields under `attributes`.
-    nested = [each if isinstance(each, dict) else {} for each in fields.pop("attributes", [])]
-    for name in set().union(*nested) - fields.keys():
-        fields[name] = [each.get(name) for each in nested]
-        if name == "rotation":
-            part.angles = part.angles or "degrees"
-    standard = [name for name in ("area", "iscrowd", "difficult") if any(_column(annotations[:1000], name))]
+    fields = _extra_fields(annotations, extras, part)
+    sample = annotations[:1000]
+    standard = [name for name in ("area", "iscrowd") if any(_column(sample, name))]
     reading.account.attributes([*fields, *standard], _MEANINGS)
-    if any(len(each.segmentation) > len("[]  ") for each in annotations[:1000]):
+    if any(re.search(rb"\d", annotation.segmentation) for annotation in sample):
         reading.account.field("attribute", "segmentation", "the bbox is used", used=False)
-    for name, kind in ("difficult", DIFFICULT), ("ignore", CROWD), ("iscrowd", CROWD):
+    for name, kind in ("iscrowd", CROWD), ("ignore", CROWD), ("difficult", DIFFICULT):
         if name in fields:
-            labels.kinds[list(map(is_true, fields[name]))] = kind
+            is_marked = np.array(list(map(is_true, fields[name])), bool)
+            labels.kinds[is_marked & (labels.kinds == ORDINARY)] = kind
 
     rivals = {name: dict(enumerate(fields[name])) for name in fields if attributes.may_be_class(name, part)}
     attributes.settle_classes(labels, rivals, part, reading.account)
@@ -237,8 +232,19 @@ def _read_boxes(
     units.interpret(labels, part, "xywh", is_sure=False)
     units.rotate(labels, part, fifth_values, "the fifth number of bbox", reading.account)
     for name in fields.keys() & _ANGLE_FIELDS:
-        angles = {row: angle for row, angle in enumerate(fields[name]) if isinstance(angle, int | float)}
+        angles = {row: float(angle) for row, angle in enumerate(fields[name]) if angle and _ANGLE.fullmatch(str(angle))}
         units.rotate(labels, part, angles, f"`{name}`", reading.account)
+
+
+def _extra_fields(annotations: list[Any], extras: tuple[str, ...], part: Part) -> dict[str, list[Any]]:
+    """Each annotation's value of each field beyond COCO's. CVAT and Datumaro gather theirs under `attributes`."""
+    fields = {name: list(_column(annotations, f"extra{number}")) for number, name in enumerate(extras)}
+    nested = [each if isinstance(each, dict) else {} for each in fields.pop("attributes", [])]
+    for name in sorted(set().union(*nested) - fields.keys()):
+        fields[name] = [each.get(name) for each in nested]
+        if name == "rotation":
+            part.angles = part.angles or "degrees"
+    return fields
 
 
 def _follow_box_mode(written: set[str], part: Part) -> None:
