@@ -1,6 +1,6 @@
 """What prediction costs besides decoding and the network, and whether its memory is flat over a long video.
 
-python benchmarks/overhead.py MODEL FOLDER_OF_JPEGS
+python benchmarks/overhead.py MODEL FOLDER_OF_JPEGS  (on Linux)
 """
 
 import resource
@@ -53,7 +53,7 @@ def time_parts(detector, photos):
     return [1000 * median(part) for part in zip(*laps)]
 
 
-def peak_megabytes(detector, photos):
+def megabytes_over_a_video(detector, photos):
     """After the first tenth of a video, and at its end."""
     frames = [cv2.resize(cv2.imread(photo), (192, 128)) for photo in photos]
     with tempfile.TemporaryDirectory() as folder:
@@ -61,19 +61,20 @@ def peak_megabytes(detector, photos):
         for number in range(FRAMES):
             writer.write(frames[number % len(frames)])
         writer.release()
-        return [
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-            for found in detector.stream(f"{folder}/long.mp4")
-            if found.frame + 1 in (FRAMES // 10, FRAMES)
-        ]
+        results = detector.stream(f"{folder}/long.mp4")
+        return [resident_megabytes() for found in results if found.frame + 1 in (FRAMES // 10, FRAMES)]
+
+
+def resident_megabytes():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() // 2**20
 
 
 if __name__ == "__main__":
     describe("cpu")
     paths = sorted(Path(sys.argv[2]).glob("*.jpg"))[:20]
-    # The memory comes first, as nothing before it may raise the peak.
-    early, late = peak_megabytes(varifocal.load(sys.argv[1], device="cpu"), paths)
+    early, late = megabytes_over_a_video(varifocal.load(sys.argv[1], device="cpu"), paths)
     parts = time_parts(varifocal.load(sys.argv[1], device="cpu"), [path.read_bytes() for path in paths])
     heading("From JPEG bytes to to_dicts, in ms", "Decoding", "Network", "All else", "Its share")
     row(*parts, f"{parts[-1] / sum(parts):.0%}")
-    print(f"\nPeak memory: {early} MB after {FRAMES // 10:,} frames, and {late} MB after {FRAMES:,}.")
+    print(f"\nMemory: {early} MB after {FRAMES // 10:,} frames, and {late} MB after {FRAMES:,}.")

@@ -4,7 +4,6 @@ python benchmarks/prediction.py MODEL.safetensors MODEL.onnx FOLDER_OF_IMAGES
 """
 
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -16,33 +15,6 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from torchvision.transforms.functional import to_tensor
 
 import varifocal
-from varifocal.inference.preprocessing import to_picture
-
-
-def shares_outside_the_network(detector, paths):
-    """Of the whole time: decoding the files, and everything else but the network."""
-    runner, spent = detector.runner, []
-
-    def timed(function):
-        def call(*arguments):
-            start = time.perf_counter()
-            result = function(*arguments)
-            spent.append(time.perf_counter() - start)
-            return result
-
-        return call
-
-    runner.fast.forward = timed(runner.fast.forward)
-    runner.fast.head.refined_distances = timed(runner.fast.head.refined_distances)
-    start, decoding = time.perf_counter(), 0
-    for path in paths * 5:
-        began = time.perf_counter()
-        picture = to_picture(path, detector.card.preprocessing)
-        decoding += time.perf_counter() - began
-        detector.predict(picture)
-    whole = time.perf_counter() - start
-    return decoding / whole, 1 - (decoding + sum(spent)) / whole
-
 
 if __name__ == "__main__":
     describe("cpu")
@@ -61,5 +33,3 @@ if __name__ == "__main__":
     heading(f"File to boxes at size {size}", "Model", "ms an image", "Ratio")
     for name, milliseconds in zip(contenders, times):
         row(name, milliseconds / len(paths), ratio(times[0], milliseconds))
-    decoding, rest = shares_outside_the_network(detector, paths)
-    print(f"\nDecoding takes {decoding:.0%} of our time, and all else outside the network {rest:.0%}.")

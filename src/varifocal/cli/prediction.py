@@ -71,7 +71,7 @@ def predict(
         rows = [[review.image, f"{review.doubt:.2f}", review.boxes] for review in summary.review[:REVIEWS_SHOWN]]
         print_table([["image", "doubt", "boxes"], *rows])
     if summary.skipped:
-        sys.exit(f"error: could not read or draw {len(summary.skipped)} of the sources")
+        sys.exit(f"error: could not read or draw {len(summary.skipped)} of the sources, wholly or in part")
 
 
 def _parts(values: list[str], names: list[str]) -> list[str]:

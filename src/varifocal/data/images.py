@@ -197,6 +197,8 @@ def _opened(source: Any) -> Iterator[Reader]:
     except _DAMAGE as error:
         if start[4:8] == b"ftyp" and start[8:] in _HEIC_BRANDS:
             cause = "HEIC images are not read; convert them to JPEG, for example with `heif-convert`"
+        elif isinstance(error, Image.UnidentifiedImageError) and is_video(str(name)):
+            cause = "this is a video; `stream` reads its frames"
         elif isinstance(error, Image.UnidentifiedImageError):
             cause = "not a JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, PNM or JPEG 2000 image, or a damaged one"
         else:

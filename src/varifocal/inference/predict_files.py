@@ -217,6 +217,9 @@ class _Run:
             if gaps := video.gaps():
                 say(gaps)
             return
+        if path.lower().endswith((".jpg", ".jpeg")):  # which have one page, so only a decoding thread need open them
+            yield Item(path, name)
+            return
         header = read_header(path)
         if header.bands > 3:
             self.many_bands.append(path)
