@@ -11,6 +11,7 @@ from PIL import Image
 
 import varifocal
 from varifocal.inference.card import Preprocessing
+from varifocal.inference.preprocessing import to_batch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BOXES = [[16, 16, 48, 48], [64, 32, 96, 96], [128, 64, 176, 112]]
@@ -107,6 +108,15 @@ def test_a_runner_with_a_fixed_size_gets_images_within_it():
             return super().find(pixels, *rest)
 
     assert varifocal.Detector(Fixed(), detector.card).predict(png(three())).boxes.tolist() == BOXES
+
+
+def test_a_batch_is_normalised_and_then_padded():
+    settings = Preprocessing(64, (10, 20, 30), (2, 4, 8))
+    images = [three()[:40, :70], three()[10:30, 10:20].astype(np.float32)]
+    expected = np.zeros((2, 64, 96, 3))
+    for padded, image in zip(expected, images):
+        padded[: image.shape[0], : image.shape[1]] = (image - np.array(settings.mean)) / settings.std
+    assert np.array_equal(to_batch(images, settings), expected.transpose(0, 3, 1, 2))
 
 
 def test_a_lone_image_is_not_iterated(tmp_path):

@@ -92,12 +92,14 @@ def padded_shape(values: ndarray) -> tuple[int, int]:
 def to_batch(images: Sequence[ndarray], settings: Preprocessing) -> ndarray:
     """[H, W, 3] images as one normalised [B, 3, H, W], channels last in memory and padded to the largest."""
     height, width = np.max([padded_shape(image) for image in images], axis=0)
-    batch = np.zeros((len(images), height, width, 3), np.float32)
-    table = ((np.arange(256).reshape(1, 256, 1) - settings.mean) / settings.std).astype(np.float32)
+    # Row by row, as NumPy is many times slower along an axis of three.
+    batch = np.zeros((len(images), height, 3 * width), np.float32)
+    mean = np.tile(np.array(settings.mean, np.float32), width)
+    std = np.tile(np.array(settings.std, np.float32), width)
     for padded, image in zip(batch, images):
-        target = padded[: image.shape[0], : image.shape[1]]
-        if image.dtype == np.uint8:
-            cv2.LUT(image, table, dst=target)
-        else:
-            target[:] = (image - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
-    return batch.transpose(0, 3, 1, 2)
+        rows = image.reshape(len(image), -1)
+        length = rows.shape[1]
+        target = padded[: len(rows), :length]
+        np.subtract(rows, mean[:length], out=target)
+        target /= std[:length]
+    return batch.reshape(len(images), height, width, 3).transpose(0, 3, 1, 2)
