@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from varifocal.console import errors_only
 from varifocal.inference import onnx_runner
 from varifocal.inference.detector import Detector
 from varifocal.records import DataError
@@ -61,8 +60,7 @@ def _download(address: str) -> Path:
         raise DataError(f"{address}: expected hf://owner/name, perhaps with @revision and /file after it")
     file = parts["file"] or MODEL_FILE
     try:
-        with errors_only():
-            path = huggingface_hub.hf_hub_download(parts["repository"], filename=file, revision=parts["revision"])
+        path = huggingface_hub.hf_hub_download(parts["repository"], filename=file, revision=parts["revision"])
     except errors.LocalEntryNotFoundError as error:
         raise DataError(f"{address}: the hub cannot be reached, and there is no copy from earlier") from error
     except errors.EntryNotFoundError as error:
