@@ -118,6 +118,8 @@ class Batches:
                 example = augmentation.mirrored(example, axis)
         if canvas is None:
             return augmentation.scaled(example, self.preprocessing.resized(example.size))  # just as in prediction
+        if self.settings.squeeze and self.settings.squeeze > 1:
+            example = augmentation.squeezed(example, self.settings.squeeze, pick.rng)
         return augmentation.cropped(example, canvas, pick)
 
     def _read(self, pick: Pick) -> tuple[Pick, Example]:

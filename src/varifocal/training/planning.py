@@ -1,6 +1,7 @@
 """Turning a data set and what was asked for into a full plan and its first network."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from varifocal.data.holdout import TrainingSplits
 from varifocal.data.images import fit_levels
 from varifocal.data.sizing import suitable_size
+from varifocal.data.symmetry import Choice, Symmetries
 from varifocal.evaluation.scored import detection_limit
 from varifocal.inference.card import CANDIDATES_PER_OBJECT, Card
 from varifocal.inference.detector import Detector
@@ -67,6 +69,7 @@ def make_plan(
     facts = RunFacts(len(splits.train), most_objects, processes.device.type, request.given)
     settings = _settings(network, architecture, facts, splits.train, processes)
     card = _card(network, settings, dataset, splits, start)
+    settings = _with_symmetries(settings, splits.train, card, processes)
     return Plan(settings, architecture, card, describe(dataset), network.starts_trained, request.objects()), network
 
 
@@ -162,6 +165,20 @@ def _settings(
         lr=lr,
         epochs=epochs,
     )
+
+
+def _with_symmetries(settings: Settings, train: Split, card: Card, processes: Processes) -> Settings:
+    """Choose the flips and the squeeze that were left open, and say why."""
+    symmetries = Symmetries(train, card.classes, card.preprocessing.levels, card.preprocessing.long_side)
+    choosers: dict[str, Callable[[], Choice[Any]]] = {"flip": symmetries.flip}
+    if settings.augment:
+        choosers |= {"flip_vertically": symmetries.flip_vertically, "squeeze": symmetries.squeeze}
+    for name, choose in choosers.items():
+        if getattr(settings, name) is None:
+            choice = choose()
+            processes.say(f"{name} = {str(choice.value).lower()}: {choice.reason}")
+            settings = replace(settings, **{name: choice.value})
+    return settings
 
 
 def _as_settings(architecture: Architecture) -> dict[str, Any]:

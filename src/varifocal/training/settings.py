@@ -63,8 +63,11 @@ class Settings:
     crop: int | None = _setting("The least side of a crop. [default: by device]", above=0)
     zoom: float = _setting("Zoom in or out by up to this factor.", 1.3, at_least=1, at_most=8)
     tone: float = _setting("How far brightness and contrast vary.", 0.15, at_least=0, at_most=1)
-    flip: bool = _setting("Mirror images; turn off if left and right differ.", True)
-    flip_vertically: bool = _setting("Also upside down, for views from above such as microscopy.", False)
+    flip: bool | None = _setting("Mirror images. [default: unless one class is another's mirror image]")
+    flip_vertically: bool | None = _setting("Turn them upside down. [default: if they have no top and bottom]")
+    squeeze: float | None = _setting(
+        "Narrow or flatten them by up to this factor. [default: 1.9 if all are square, else 1]", at_least=1, at_most=8
+    )
 
     batch_size: int | None = _setting("Images to a step, over all processes.", above=0)
     accumulate: int = _setting("Split each step into this many passes.", 1, above=0)
