@@ -99,9 +99,10 @@ def test_star_and_refinement_switch_off(model, star, refine):
     network = create(model, star=star, refine=refine)
     assert ("refined_box" in network(IMAGES, TRUTH)) == refine
     network.eval()
-    before = network(IMAGES).logits
-    network.head.regress.bias.data += 1  # the scores follow the box only through the star
-    assert torch.equal(network(IMAGES).logits, before) != star
+    before = network.diagnose(IMAGES, TRUTH).logits
+    first_box = network.head.regress if model == "vfnet" else network.head.propose
+    first_box.bias.data[:4] += 1  # the scores follow the box only through the star
+    assert torch.equal(network.diagnose(IMAGES, TRUTH).logits, before) != star
     assert_all_learn(network, TRUTH)
 
 
@@ -128,7 +129,7 @@ def test_senseless_choices_are_refused(options, message):
 def test_other_kinds_of_backbone_train_and_fold(name):
     network = create(backbone=name)
     assert_all_learn(network, TRUTH)
-    assert_near(folded(network)(IMAGES).distances, network.eval()(IMAGES).distances, 1e-3)
+    assert_near(folded(network)(IMAGES).features, network.eval()(IMAGES).features, 1e-3)
 
 
 def test_pretrained_early_layers_stay_fixed():

@@ -3,7 +3,7 @@
 from typing import Any
 
 # What each model of version 1 is called today, where that differs.
-RENAMED_SINCE_VERSION_1: dict[str, str] = {}
+RENAMED_SINCE_VERSION_1: dict[str, str] = {"vfnet-lite": "vfnet-lite-v1"}
 
 
 def upgrade(contents: dict[str, Any]) -> None:
@@ -18,7 +18,6 @@ def _from_version_1(contents: dict[str, Any]) -> None:
     if contents["kind"] == "checkpoint":
         plan = contents["plan"]
         plan["architecture"] = _architecture_from_version_1(plan["architecture"])
-        plan["settings"]["model"] = plan["architecture"]["model"]
 
 
 def _architecture_from_version_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import huggingface_hub
 import timm
 import torch
+from timm.models.mobilenetv3 import MobileNetV3Features
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -47,6 +48,12 @@ class Backbone(nn.Module):
     def _nearest_stage(self, stride: int) -> int:
         deepest_first = reversed(range(len(self.body_strides)))
         return min(deepest_first, key=lambda stage: abs(math.log(self.body_strides[stage] / stride)))
+
+    def drop_last_expansion(self) -> None:
+        """MobileNets end in a 1x1 convolution that widens the map for their classifier. A pyramid only narrows it."""
+        if isinstance(self.body, MobileNetV3Features) and self.stages[-1] == len(self.body_strides) - 1:
+            self.channels[-1] = self.body.blocks[-1][0].conv.in_channels
+            self.body.blocks[-1] = nn.Identity()
 
     def forward(self, images: Tensor) -> list[Tensor]:
         all_maps = self.body(images)

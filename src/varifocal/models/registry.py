@@ -10,7 +10,17 @@ import torch
 
 from varifocal.models.contract import Architecture, DetectionModel, check_is_model, evaluating
 from varifocal.models.depthwise import Depthwise
-from varifocal.models.heads import atss, centernet, fcos, retinanet, torchvision_heads, vfnet, vfnet_lite, yolov3
+from varifocal.models.heads import (
+    atss,
+    centernet,
+    fcos,
+    retinanet,
+    torchvision_heads,
+    vfnet,
+    vfnet_lite,
+    vfnet_lite_v1,
+    yolov3,
+)
 
 Builder = Callable[..., DetectionModel]
 
@@ -26,7 +36,8 @@ MODELS: dict[str, Builder] = {
     "yolov3": yolov3.build,
     "centernet": centernet.build,
 }
-_FOR_IMPORTED_WEIGHTS: dict[str, Builder] = {
+_FOR_EXISTING_WEIGHTS: dict[str, Builder] = {
+    "vfnet-lite-v1": vfnet_lite_v1.build,
     "torchvision-retinanet": torchvision_heads.build_retinanet,
     "torchvision-fcos": torchvision_heads.build_fcos,
 }
@@ -42,7 +53,7 @@ def register_model(name: str, build: Builder) -> None:
     """
     if not isinstance(name, str) or not callable(build):
         raise TypeError("register_model takes a name, and a function or class that builds the network")
-    if name in MODELS or name in _FOR_IMPORTED_WEIGHTS:
+    if name in MODELS or name in _FOR_EXISTING_WEIGHTS:
         raise ValueError(f"{name!r} is a built-in model; choose another name")
     _registered[name] = build
 
@@ -160,7 +171,7 @@ def _class_name(module: torch.nn.Module) -> str:
 
 
 def _builder(model: str) -> Builder:
-    builders = MODELS | _FOR_IMPORTED_WEIGHTS | _registered
+    builders = MODELS | _FOR_EXISTING_WEIGHTS | _registered
     if model not in builders:
         raise ValueError(
             f"there is no model named {model!r}; choose from {', '.join(MODELS | _registered)}. "

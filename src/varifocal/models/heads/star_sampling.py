@@ -1,0 +1,87 @@
+"""Star-shaped features at chosen locations of all levels at once, in operators that every runtime has."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TAPS = 9
+
+
+class Cells(NamedTuple):
+    """Where each of a pyramid's N locations lies."""
+
+    positions: Tensor  # [N, 2], int64: column and row
+    map_sizes: Tensor  # [N, 2], int64: the width and height of its level
+    level_starts: Tensor  # [N], the index of that level's first location
+    strides: Tensor  # [N, 1]
+    points: Tensor  # [N, 2], in pixels
+
+
+def cells_of(maps: Sequence[Tensor], strides: tuple[int, ...]) -> Cells:
+    shapes = tuple((level.shape[2], level.shape[3]) for level in maps)
+    if torch.compiler.is_compiling():
+        return _cells(shapes, strides, maps[0].device)
+    with torch.inference_mode(False):  # training shares the cache
+        return _cached_cells(shapes, strides, maps[0].device)
+
+
+def _cells(shapes: tuple[tuple[int, int], ...], strides: tuple[int, ...], device: torch.device) -> Cells:
+    levels = []
+    start = 0
+    for (height, width), stride in zip(shapes, strides):
+        columns = torch.arange(width, device=device).expand(height, width).flatten()
+        rows = torch.arange(height, device=device)[:, None].expand(height, width).flatten()
+        positions = torch.stack([columns, rows], 1)
+        zeros = torch.zeros_like(rows)
+        map_sizes = torch.stack([zeros + width, zeros + height], 1)
+        level_strides = zeros[:, None].float() + stride
+        levels.append(Cells(positions, map_sizes, zeros + start, level_strides, positions * level_strides))
+        start = start + height * width
+    return Cells(*map(torch.cat, zip(*levels)))
+
+
+_cached_cells = lru_cache(32)(_cells)
+
+
+def sample_stars(features: Tensor, cells: Cells, images: Tensor, locations: Tensor, reach: Tensor) -> Tensor:
+    """[K, 9 * C]: the taps of `star_conv2d`, row by row, bilinear and with zeros outside the map.
+
+    `features` is [B, N, C]. `images` and `locations` are [K], and `reach` is [K, 4] in cells. A star reads a 5x5 grid
+    of cells: the location's own row and column, and the two on either side of each edge of its box.
+    """
+    _, num_locations, channels = features.shape
+    positions = cells.positions.index_select(0, locations)
+    map_sizes = cells.map_sizes.index_select(0, locations)
+    widths = map_sizes[:, :1]
+    columns, column_weights = _lines(positions[:, :1], reach[:, :1], reach[:, 2:3], widths)
+    rows, row_weights = _lines(positions[:, 1:], reach[:, 1:2], reach[:, 3:], map_sizes[:, 1:])
+
+    starts = images * num_locations + cells.level_starts.index_select(0, locations)
+    row_starts = starts[:, None] + rows * widths
+    grid = row_starts[:, :, None] + columns[:, None, :]
+    values = features.flatten(0, 1).index_select(0, grid.flatten())
+
+    tap_rows = row_weights.to(values.dtype) @ values.view(-1, 5, 5 * channels)
+    taps = column_weights.to(values.dtype)[:, None] @ tap_rows.view(-1, 3, 5, channels)
+    return taps.view(-1, TAPS * channels)
+
+
+def _lines(centre: Tensor, before: Tensor, after: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """Along one axis: the five lines of cells to read, [K, 5], and each one's share in the three taps, [K, 3, 5]."""
+    whole_before = before.floor()
+    whole_after = after.floor()
+    zero = torch.zeros_like(before)
+    offsets = torch.cat([-whole_before - 1, -whole_before, zero, whole_after, whole_after + 1], 1)
+    wanted = centre + offsets.long()  # in integers, as half precision cannot hold a position on a wide map
+    lines = torch.minimum(wanted.clamp(min=0), size - 1)
+
+    past_before = before - whole_before
+    past_after = after - whole_after
+    shares = torch.cat([past_before, 1 - past_before, zero + 1, 1 - past_after, past_after], 1)
+    shares = shares * (lines == wanted)
+    side_of_line = (torch.arange(5, device=centre.device) - 2).sign()
+    side_of_tap = torch.arange(3, device=centre.device) - 1
+    return lines, shares[:, None] * (side_of_tap[:, None] == side_of_line)
