@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import assert_near
+from helpers import ROOT, assert_near
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import logsigmoid, one_hot
 
-from varifocal import losses
+from varifocal import kernels, losses
 
 
 # The oracles follow the papers in float64, and leave the gradient to autograd.
@@ -96,6 +96,8 @@ def test_each_element_matches_the_oracle(device, name, logits, target, gamma):
 def test_labels_weights_and_reductions(device, name, shape):
     ours, oracle = CASES[name]
     x, labels, quality, q = batch(*shape)
+    if device == "cpu" and kernels.backend_for(x) == "triton":  # the interpreter is slow, and two blocks are enough
+        x, labels, quality, q = batch(min(shape[0], 2 + 1024 // shape[1]), shape[1])
     labels[1::7], weight = losses.IGNORE, torch.rand(len(x))
     extra = {} if name == "focal" else {"quality": quality.to(device)}
     kept = (labels != losses.IGNORE)[:, None]
@@ -235,8 +237,8 @@ def test_compiles_as_one_graph(dtype):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-9), (torch.float32, 1e-6)])
-def test_matches_mmdetection(shared, dtype, tolerance):
-    saved = np.load(shared / "reference/losses.npz")
+def test_matches_mmdetection(dtype, tolerance):
+    saved = np.load(ROOT / "tests/reference/losses.npz")
     cases = [(name, losses.varifocal_loss, "logits", "soft_targets") for name in ("vfl", "vfl_unweighted", "vfl_alt")]
     cases += [(name, losses.sigmoid_focal_loss, "logits", "onehot") for name in ("focal", "focal_alt")]
     cases += [(name, losses.quality_focal_loss, "logits", "soft_targets") for name in ("qfl", "qfl_alt")]

@@ -8,14 +8,18 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
+from varifocal.kernels import contract
 from varifocal.kernels.jit import bind_formula, cpu_inline, cpu_reduction, cpu_variant, rebind
 
 ZERO = np.float32(0)
 ONE = np.float32(1)
+_SLACK = np.float32(contract.SLACK)
 
 
 def single(function: Callable[..., Any], **names: Any) -> Any:
@@ -39,6 +43,21 @@ def use_widest_vectors(_: Any) -> Any:
     return types.none(), mark
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start moving the cache line of `array[index]` to the second-level cache. Any index is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.gep(data, [arguments[1]])
+        settings = [ir.IntType(32)(value) for value in (0, 2, 1)]  # for reading, into L2, data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *(value.type for value in settings)])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *settings])
+        return context.get_dummy_value()
+
+    return types.none(array, index), emit
+
+
 def _fit(function: Callable[[Any], Any], degree: int, low: float, high: float) -> tuple[np.float32, ...]:
     series = Chebyshev.interpolate(function, degree, domain=[low, high])
     return tuple(series.convert(kind=Polynomial).coef.astype(np.float32))
@@ -57,6 +76,12 @@ def where(condition: bool, a: float, b: float) -> float:
 @single
 def nonzero(x: float) -> float:
     return 1.1754944e-38 if x < 1.1754944e-38 else x
+
+
+@single
+def in_range(target: float, highest: float) -> Any:
+    """Whether a target lies in [0, highest], but for rounding."""
+    return (target >= -_SLACK) & (target <= highest + _SLACK)
 
 
 @single
@@ -139,11 +164,6 @@ def square(base: float, log_base: float, exponent: float) -> float:
     return base * base
 
 
-@single
-def zeroth_power(base: float, log_base: float, exponent: float) -> float:
-    return 1.0
-
-
 @cpu_reduction
 def total_of(values: np.ndarray, start: np.uint64, count: np.uint64) -> np.float32:
     total = np.float32(0)
@@ -152,17 +172,16 @@ def total_of(values: np.ndarray, start: np.uint64, count: np.uint64) -> np.float
     return total
 
 
-_CHEAP_POWERS: dict[float, Any] = {0: zeroth_power, 2: square}
-
-
-def compile_loop(loop: Callable[..., Any], formula: Callable[..., Any], exponent: float) -> Any:
-    """A kernel from `loop`, which calls `formula` as `bound_formula`."""
-    return _compile_loop(loop, formula, _CHEAP_POWERS.get(exponent, power))
+def compile_loop(loop: Callable[..., Any], formula: Callable[..., Any], exponent: float, *modules: Any) -> Any:
+    """A kernel from `loop`, which calls `formula` as `bound_formula`, and helpers from these other `modules`."""
+    return _compile_loop(loop, formula, exponent == 2, modules)
 
 
 @cache
-def _compile_loop(loop: Callable[..., Any], formula: Callable[..., Any], power: Any) -> Any:
+def _compile_loop(
+    loop: Callable[..., Any], formula: Callable[..., Any], squared: bool, modules: tuple[Any, ...]
+) -> Any:
     primitives = {each.__name__: each for each in (where, exp, log, logistic, nonzero, detach_unless)}
-    bound = bind_formula(formula, single, power=power, **primitives)
-    name = f"{loop.__name__}_{formula.__name__}_{power.__name__}"
-    return cpu_variant(loop, name, (formula, compile_loop), bound_formula=bound)
+    bound = bind_formula(formula, single, power=square if squared else power, **primitives)
+    name = f"{loop.__name__}_{formula.__name__}_{squared}"
+    return cpu_variant(loop, name, (formula, compile_loop, contract, *modules), bound_formula=bound)

@@ -13,8 +13,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from varifocal.kernels import layout
-from varifocal.kernels.contract import SIGMOID_RANGE, SLACK, Evaluated, Operands, Options, Params
-from varifocal.kernels.float32_math import ONE, ZERO, clamped, compile_loop, total_of, use_widest_vectors
+from varifocal.kernels.contract import SIGMOID_RANGE, Evaluated, Operands, Options, Params
+from varifocal.kernels.float32_math import ONE, ZERO, clamped, compile_loop, in_range, total_of, use_widest_vectors
 from varifocal.kernels.jit import cpu_inline
 from varifocal.kernels.threads import map_ranges
 
@@ -22,14 +22,7 @@ BLOCK = 4096  # logits
 LANES = 16
 MIN_BLOCKS_PER_THREAD = 14
 SKIPPED = np.float32(-1)  # in place of an ignored target
-LOWEST = np.float32(-SLACK)
-HIGHEST = np.float32(1 + SLACK)
 bound_formula: Any = None  # each compiled copy of a loop sees its own
-
-
-@cpu_inline
-def _in_range(target: np.float32) -> Any:
-    return (target >= LOWEST) & (target <= HIGHEST)
 
 
 @cpu_inline
@@ -52,7 +45,7 @@ def _read_dense(dense: ndarray, ignore_index: int, spare: ndarray) -> tuple[ndar
     for i in range(dense.size):
         skip = dense[i] == ignore
         ignored += skip
-        faults += not (skip | _in_range(dense[i]))
+        faults += not (skip | in_range(dense[i], ONE))
         spare[i] = SKIPPED if skip else clamped(dense[i], ONE)
     return spare[: dense.size], positives - ignored * (ignore > ZERO), ignored, faults
 
@@ -71,7 +64,7 @@ def _read_labels(
         target = quality[i] if quality.size else ONE
         positives += positive
         ignored += skip
-        faults += (named & ((own < 0) | (own >= classes))) | (positive & (not _in_range(target)))
+        faults += (named & ((own < 0) | (own >= classes))) | (positive & (not in_range(target, ONE)))
         spare[i] = SKIPPED if skip else clamped(target, ONE) if positive else ZERO
     return spare[: labels.size], positives, ignored, faults
 
@@ -199,7 +192,7 @@ def _sparse_loop(
             if own[row] == ignore_index:
                 skipped_rows[skipped] = row
                 skipped += 1
-            elif 0 <= column < classes and _in_range(target):
+            elif 0 <= column < classes and in_range(target, ONE):
                 cells[found] = row * classes + column
                 picked_x[found] = x[cells[found]]
                 picked_q[found] = clamped(target, ONE)

@@ -1,11 +1,10 @@
 """Losses over a softmax on the CPU: value and gradient in one pass, a tile at a time.
 
-A tile holds every class of some locations, as rows or as planes (see `layout`). Only the helpers that go along the
-class axis know which. Arrays are flat, and an empty one stands for one that is not given or not wanted.
+Arrays are flat, and an empty one stands for one that is not given or not wanted.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,15 @@ from numpy import ndarray
 from torch import Tensor
 
 from varifocal.kernels import layout
-from varifocal.kernels.contract import LABEL_RANGE, SHARE_RANGE, SLACK, Evaluated, Operands, Options, Params
+from varifocal.kernels import tiles_numba as tiles
+from varifocal.kernels.contract import LABEL_RANGE, SHARE_RANGE, Evaluated, Operands, Options, Params
 from varifocal.kernels.float32_math import (
     ONE,
     ZERO,
     clamped,
     compile_loop,
     exp,
+    in_range,
     log,
     logistic,
     nonzero,
@@ -28,136 +29,20 @@ from varifocal.kernels.float32_math import (
 )
 from varifocal.kernels.jit import cpu_inline, cpu_kernel
 from varifocal.kernels.threads import map_ranges
+from varifocal.kernels.tiles_numba import Tile
 
-TILE = 4096  # logits
-MIN_STRETCH = 256  # locations of a plane that are read at once; fewer would defeat the CPU's prefetching
-MIN_PER_THREAD = 30_000
-TAME = np.float32(20)  # logits within this of 0 need no shift, which saves two passes along the class axis
+MIN_PER_THREAD = 50_000  # logits
 INFINITY = np.float32(np.inf)
 bound_formula: Any = None  # each compiled copy of a loop sees its own
 
 
-class Tile(NamedTuple):
-    first: int  # its first location
-    count: int  # of locations
-    classes: int
-    inner: int
-    offset: int  # of its first logit
-
-
 @cpu_inline
-def _locate(index: int, step: int, locations: int, classes: int, inner: int) -> Tile:
-    if inner == 1:
-        first = index * step
-        return Tile(first, min(step, locations - first), classes, inner, first * classes)
-    image, stretch = divmod(index, -(-inner // step))
-    skip = stretch * step
-    return Tile(image * inner + skip, min(step, inner - skip), classes, inner, image * classes * inner + skip)
-
-
-@cpu_inline
-def _cell(tile: Tile, location: int, column: int) -> np.uint64:
-    """An index into a tile's values. It is unsigned, to skip the test for a negative one."""
-    if tile.inner == 1:
-        return np.uint64(location * tile.classes + column)
-    return np.uint64(column * tile.count + location)
-
-
-@cpu_inline
-def _window(tile: Tile, source: ndarray, spare: ndarray) -> ndarray:
-    """Room for a tile's values: their own if they lie together, and otherwise `spare`."""
-    size = tile.count * tile.classes
-    if tile.inner == 1 and source.size:
-        return source[tile.offset : tile.offset + size]
-    return spare[:size]
-
-
-@cpu_inline
-def _load(tile: Tile, source: ndarray, spare: ndarray) -> ndarray:
-    for column in range(tile.classes if tile.inner > 1 else 0):
-        plane = np.uint64(tile.offset + column * tile.inner)
-        line = np.uint64(column * tile.count)
-        for i in range(np.uint64(tile.count)):
-            spare[line + i] = source[plane + i]
-    return _window(tile, source, spare)
-
-
-@cpu_inline
-def _store(tile: Tile, window: ndarray, target: ndarray) -> None:
-    for column in range(tile.classes if tile.inner > 1 else 0):
-        plane = np.uint64(tile.offset + column * tile.inner)
-        line = np.uint64(column * tile.count)
-        for i in range(np.uint64(tile.count)):
-            target[plane + i] = window[line + i]
-
-
-@cpu_inline
-def _sum_over_classes(tile: Tile, values: ndarray, out: ndarray) -> None:
-    if tile.inner == 1:
-        for row in range(tile.count):
-            out[row] = total_of(values, np.uint64(row * tile.classes), np.uint64(tile.classes))
-        return
-    for i in range(tile.count):
-        out[i] = ZERO
-    for column in range(tile.classes):
-        line = np.uint64(column * tile.count)
-        for i in range(np.uint64(tile.count)):
-            out[i] += values[line + i]
-
-
-@cpu_inline
-def _scale_and_add(tile: Tile, values: ndarray, factors: ndarray, terms: ndarray) -> None:
-    """In place, with a factor and a term for each location."""
-    if tile.inner == 1:
-        for row in range(tile.count):
-            line = np.uint64(row * tile.classes)
-            factor = factors[row]
-            term = terms[row]
-            for i in range(np.uint64(tile.classes)):
-                values[line + i] = values[line + i] * factor + term
-        return
-    for column in range(tile.classes):
-        line = np.uint64(column * tile.count)
-        for i in range(np.uint64(tile.count)):
-            values[line + i] = values[line + i] * factors[i] + terms[i]
-
-
-@cpu_inline
-def _ordered(bits: np.int32) -> np.int32:
-    """A float's bits as an integer of the same rank, and back again. Only an integer maximum vectorises."""
-    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
-
-
-@cpu_inline
-def _shifted(tile: Tile, x: ndarray, spare: ndarray, tops: ndarray) -> ndarray:
-    """Logits with the same softmax that `exp` can take: less each location's largest, if need be."""
-    wild = False
-    for i in range(x.size):
-        wild |= not abs(x[i]) < TAME
-    if not wild:
-        return x
-    if tile.inner == 1:
-        bits = x.view(np.int32)
-        for row in range(tile.count):
-            line = np.uint64(row * tile.classes)
-            best = _ordered(bits[line])
-            for i in range(np.uint64(tile.classes)):
-                best = max(best, _ordered(bits[line + i]))
-            top = np.int32(_ordered(best)).view(np.float32)
-            for i in range(np.uint64(tile.classes)):
-                spare[line + i] = x[line + i] - top
-        return spare[: x.size]
-    for i in range(tile.count):
-        tops[i] = x[i]
-    for column in range(tile.classes):
-        line = np.uint64(column * tile.count)
-        for i in range(np.uint64(tile.count)):
-            tops[i] = x[line + i] if x[line + i] > tops[i] else tops[i]
-    for column in range(tile.classes):  # in place, as planes are loaded into a copy
-        line = np.uint64(column * tile.count)
-        for i in range(np.uint64(tile.count)):
-            x[line + i] -= tops[i]
-    return x
+def _blank_ignored(tile: Tile, labels: ndarray, ignore_index: int, values: ndarray, grads: ndarray) -> None:
+    for i in range(labels.size):
+        if labels[i] == ignore_index:
+            values[i] = ZERO
+            for column in range(tile.classes):
+                grads[tiles.cell(tile, i, column)] = ZERO
 
 
 def _hard_loop(
@@ -173,99 +58,96 @@ def _hard_loop(
     start: int,
     stop: int,
 ) -> float:
-    """Evaluate tiles start..stop for checked labels, and return their total.
+    """Evaluate tiles start..stop for checked labels, and return their total. Only the gradient takes `scale`.
 
     The true class's probability is taken as the sigmoid of its log-odds against the others, so that 1 - s is
     accurate too.
     """
     use_widest_vectors()  # type: ignore[call-arg]
     classes, inner, step, ignore_index = sizes
-    spare = np.empty((2, step * classes), np.float32)
-    per_location = np.zeros((6, step), np.float32)
-    true, rest, factors, pulls, zeros = (
-        per_location[0],
-        per_location[1],
-        per_location[2],
-        per_location[3],
-        per_location[4],
-    )
+    spare_x = np.empty(step * classes, np.float32)
+    spare_odds = np.empty(step * classes, np.float32)
+    spare_values = np.empty(step, np.float32)
+    true = np.empty(step, np.float32)
+    rest = np.empty(step, np.float32)
+    factors = np.empty(step, np.float32)
+    columns = np.empty(step, np.int32)
     total = 0.0
     for index in range(start, stop):
-        tile = _locate(index, step, labels.size, classes, inner)
-        span = slice(tile.first, tile.first + tile.count)
+        tile = tiles.locate(index, step, labels.size, classes, inner)
+        span = slice(tile.first, tile.first + tile.width)
         own = labels[span]
-        value = values[span] if values.size else per_location[5, : tile.count]
-        x = _shifted(tile, _load(tile, logits, spare[0]), spare[0], rest)
-        odds = _window(tile, grads, spare[1])
-        for i in range(x.size):
-            odds[i] = exp(x[i])
+        value = values[span] if values.size else spare_values[: tile.width]
         for i in range(own.size):
-            column = 0 if own[i] == ignore_index else own[i]
-            true[i] = x[_cell(tile, i, column)]
-            odds[_cell(tile, i, column)] = ZERO
-            factors[i] = class_factors[np.uint64(column)] if class_factors.size else ONE
-        for i in range(own.size if weight.size else 0):
-            factors[i] *= weight[np.uint64(tile.first + i)]
-        _sum_over_classes(tile, odds, rest)
+            columns[i] = 0 if own[i] == ignore_index else own[i]
+            factors[i] = own[i] != ignore_index
+        if class_factors.size:
+            for i in range(own.size):
+                factors[i] *= class_factors[np.uint64(columns[i])]
+        if weight.size:
+            for i in range(own.size):
+                factors[i] *= weight[np.uint64(tile.first + i)]
 
-        troubled = False
+        odds = tiles.window(tile, grads, spare_odds)
+        tiles.split_odds(
+            tile, tiles.load_shifted(tile, logits, spare_x, rest), columns, odds, true, rest, logits, grads
+        )
         for i in range(own.size):
             log_odds = true[i] - (log(nonzero(rest[i])) + ZERO * rest[i])  # the product keeps a NaN
             log_odds = INFINITY if (rest[i] == ZERO) & (true[i] == true[i]) else log_odds
             hit, miss, entropy, _ = logistic(log_odds)
-            term, pull = bound_formula(hit, miss, entropy, params)
-            kept = own[i] != ignore_index
-            troubled |= (not kept) & (rest[i] != rest[i])
-            value[i] = term * factors[i] if kept else ZERO
-            pulls[i] = pull * miss * factors[i] * np.float32(scale) if kept else ZERO
-            rest[i] = pulls[i] / nonzero(rest[i])
-        total += total_of(value, np.uint64(0), np.uint64(value.size))
+            term, term_grad = bound_formula(hit, miss, entropy, params)
+            value[i] = term * factors[i]
+            # From here on, `true` is the true class's gradient, and `rest` the others' over their odds.
+            true[i] = ZERO - term_grad * miss * factors[i] * np.float32(scale)
+            rest[i] = (ZERO - true[i]) / nonzero(rest[i])
 
-        if grads.size:
-            _scale_and_add(tile, odds, rest, zeros)
+        subtotal = total_of(value, np.uint64(0), np.uint64(value.size))
+        if subtotal != subtotal:  # a factor of 0 does not remove a NaN at an ignored location
+            _blank_ignored(tile, own, ignore_index, value, odds)
             for i in range(own.size):
-                odds[_cell(tile, i, 0 if own[i] == ignore_index else own[i])] = ZERO - pulls[i]
-            if troubled:
-                _blank_ignored(tile, odds, own, ignore_index)
-            _store(tile, odds, grads)
+                if own[i] == ignore_index:
+                    true[i] = rest[i] = ZERO
+            subtotal = total_of(value, np.uint64(0), np.uint64(value.size))
+        total += subtotal
+        if grads.size:
+            tiles.store_scaled(tile, odds, rest, columns, true, grads)
     return total
 
 
 @cpu_inline
-def _blank_ignored(tile: Tile, values: ndarray, labels: ndarray, ignore_index: int) -> None:
-    for i in range(labels.size):
-        for column in range(tile.classes if labels[i] == ignore_index else 0):
-            values[_cell(tile, i, column)] = ZERO
-
-
-@cpu_inline
 def _fill_shares(
-    tile: Tile, dense: ndarray, labels: ndarray, positions: ndarray, smoothing: np.float32, shares: ndarray
-) -> int:
-    """Write each class's share of the target, from whichever kind is given. Returns the number out of range."""
+    tile: Tile,
+    dense: ndarray,
+    labels: ndarray,
+    positions: ndarray,
+    smoothing: np.float32,
+    shares: ndarray,
+    spare: ndarray,
+) -> bool:
+    """Write each class's share of the target, from whichever kind is given. Returns whether all are in range."""
     floor = smoothing / np.float32(tile.classes)
-    faults = 0
+    sound = True
     if dense.size:
-        given = _load(tile, dense, shares)
+        given = tiles.load(tile, dense, spare)
         for i in range(shares.size):
-            faults += not (given[i] >= -SLACK) & (given[i] <= 1 + SLACK)
+            sound &= in_range(given[i], ONE)
             shares[i] = floor + (ONE - smoothing) * clamped(given[i], ONE)
-        return faults
+        return sound
     for i in range(shares.size):
         shares[i] = floor
     for i in range(labels.size):
         if 0 <= labels[i] < tile.classes:
-            shares[_cell(tile, i, labels[i])] += ONE - smoothing
+            shares[tiles.cell(tile, i, labels[i])] = floor + (ONE - smoothing)
     last = np.float32(tile.classes - 1)
     for i in range(positions.size):
-        if not -SLACK <= positions[i] <= last + SLACK:
-            faults += 1
-            continue
+        if not in_range(positions[i], last):
+            return False
         position = clamped(positions[i], last)
         below = min(int(position), tile.classes - 2)
-        shares[_cell(tile, i, below)] = np.float32(below + 1) - position
-        shares[_cell(tile, i, below + 1)] = position - np.float32(below)
-    return faults
+        shares[tiles.cell(tile, i, below)] = np.float32(below + 1) - position
+        shares[tiles.cell(tile, i, below + 1)] = position - np.float32(below)
+    return True
 
 
 def _soft_loop(
@@ -283,64 +165,67 @@ def _soft_loop(
     start: int,
     stop: int,
 ) -> tuple[float, int]:
-    """As `_hard_loop`, for targets that are shared among classes. Also returns the number out of range."""
+    """As `_hard_loop`, for targets that are shared among classes. Also counts the tiles with one out of range."""
     use_widest_vectors()  # type: ignore[call-arg]
     classes, inner, step, ignore_index = sizes
-    spare = np.empty((4, step * classes), np.float32)
-    per_location = np.zeros((5, step), np.float32)
-    sums, factors, zeros, ones = per_location[0], per_location[1], per_location[2], per_location[3]
-    ones += ONE
+    spare_x = np.empty(step * classes, np.float32)
+    spare_odds = np.empty(step * classes, np.float32)
+    shares = np.empty(step * classes, np.float32)
+    repeated = np.empty(step * classes, np.float32)
+    class_tile = np.empty(step * classes, np.float32)
+    spare_values = np.empty(step, np.float32)
+    odds_sums = np.empty(step, np.float32)
+    sums = np.empty(step, np.float32)
+    no_columns = np.full(step, -1, np.int32)
     total = 0.0
-    faults = 0
+    faults = filled_width = 0
     for index in range(start, stop):
-        tile = _locate(index, step, logits.size // classes, classes, inner)
-        span = slice(tile.first, tile.first + tile.count)
-        own = labels[span]
-        value = values[span] if values.size else per_location[4, : tile.count]
-        x = _shifted(tile, _load(tile, logits, spare[0]), spare[0], sums)
-        hits = _window(tile, grads, spare[1])
-        terms = spare[2, : x.size]
-        shares = spare[3, : x.size]
-        faults += _fill_shares(tile, dense, own, positions[span], params[2], shares)
-        for column in range(class_factors.size):
-            for i in range(tile.count):
-                shares[_cell(tile, i, column)] *= class_factors[column]
+        tile = tiles.locate(index, step, logits.size // classes, classes, inner)
+        span = slice(tile.first, tile.first + tile.width)
+        value = values[span] if values.size else spare_values[: tile.width]
+        x = tiles.load_shifted(tile, logits, spare_x, sums)
+        faults += not _fill_shares(tile, dense, labels[span], positions[span], params[2], shares[: x.size], repeated)
+        if class_factors.size:
+            if filled_width != tile.width:
+                filled_width = tile.width
+                for column in range(classes):
+                    for i in range(tile.width):
+                        class_tile[tiles.cell(tile, i, column)] = class_factors[column]
+            for i in range(x.size):
+                shares[i] *= class_tile[i]
 
+        odds = tiles.window(tile, grads, spare_odds)
         for i in range(x.size):
-            hits[i] = exp(x[i])
-            terms[i] = ZERO - x[i]
-        _sum_over_classes(tile, hits, sums)
-        for i in range(tile.count):
-            factors[i] = ONE / sums[i]
-            sums[i] = log(sums[i]) + ZERO * sums[i]  # the product keeps a NaN
-        _scale_and_add(tile, hits, factors, zeros)
-        _scale_and_add(tile, terms, ones, sums)
+            odds[i] = exp(x[i])
+        tiles.sum_over_classes(tile, odds, odds_sums)
+        for i in range(tile.width):
+            sums[i] = log(odds_sums[i]) + ZERO * odds_sums[i]  # the product keeps a NaN
+        tiles.spread(tile, sums, repeated)
         for i in range(x.size):
-            entropy = ZERO if terms[i] < ZERO else terms[i]
+            entropy = clamped(repeated[i] - x[i], INFINITY)
+            hit = exp(-entropy)
             # Near s = 1, 1 - s comes from the entropy's series, so that their ratio is not rounding noise.
-            miss = entropy * (ONE - entropy * np.float32(0.5)) if entropy < np.float32(3e-3) else ONE - hits[i]
-            term, pull = bound_formula(hits[i], miss, entropy, params)
-            terms[i] = ZERO if shares[i] == ZERO else shares[i] * term  # a masked class has an infinite term
-            shares[i] *= pull
-
-        _sum_over_classes(tile, terms, value)
-        for i in range(tile.count):
-            factor = weight[np.uint64(tile.first + i)] if weight.size else ONE
-            value[i] *= factor
-            factors[i] = factor * np.float32(scale)
-        for i in range(own.size):
-            value[i] = ZERO if own[i] == ignore_index else value[i]
-        total += total_of(value, np.uint64(0), np.uint64(value.size))
+            miss = entropy * (ONE - entropy * np.float32(0.5)) if entropy < np.float32(3e-3) else ONE - hit
+            term, term_grad = bound_formula(hit, miss, entropy, params)
+            repeated[i] = ZERO if shares[i] == ZERO else shares[i] * term  # a masked class has an infinite term
+            shares[i] *= term_grad
+        tiles.sum_over_classes(tile, repeated, value)
 
         if grads.size:
-            _sum_over_classes(tile, shares, sums)
-            _scale_and_add(tile, hits, sums, zeros)
+            tiles.sum_over_classes(tile, shares, sums)
+            for i in range(tile.width):
+                sums[i] /= odds_sums[i]
+            tiles.spread(tile, sums, repeated)
             for i in range(x.size):
-                hits[i] -= shares[i]
-            if weight.size or scale != 1:
-                _scale_and_add(tile, hits, factors, zeros)
-            _blank_ignored(tile, hits, own, ignore_index)
-            _store(tile, hits, grads)
+                odds[i] = odds[i] * repeated[i] - shares[i]
+        for i in range(tile.width):
+            factor = weight[np.uint64(tile.first + i)] if weight.size else ONE
+            value[i] *= factor
+            sums[i] = factor * np.float32(scale)
+        _blank_ignored(tile, labels[span], ignore_index, value, odds)
+        if grads.size:
+            tiles.store_scaled(tile, odds, sums, no_columns, sums, grads)
+        total += total_of(value, np.uint64(0), np.uint64(value.size))
     return total, faults
 
 
@@ -390,24 +275,18 @@ def evaluate(x: Tensor, operands: Operands, options: Options, needs_grad: bool) 
     if options.reduction == "none":
         values = np.empty([size for axis, size in enumerate(logits.shape) if axis != options.dim], np.float32)
     grad = np.empty_like(logits) if needs_grad else None
-    if inner == 1:
-        step = max(1, min(TILE // classes, locations))
-        tiles = -(-locations // step)
-    else:
-        step = min(max(MIN_STRETCH, TILE // classes // 64 * 64), inner)
-        tiles = locations // inner * -(-inner // step)
-
+    step, count = tiles.plan(locations, classes, inner)
     gamma, _, smoothing = options.params
     params = tuple(map(np.float32, options.params))
     inputs = params, (classes, inner, step, options.ignore_index), scale, layout.memory(logits)
     rest = labels, layout.flat(operands.weight), class_factors, layout.memory(values), layout.memory(grad)
     grain = MIN_PER_THREAD // (step * classes)
     if labels.size and not smoothing:
-        kernel = compile_loop(_hard_loop, options.formula, gamma)
-        total = sum(map_ranges(partial(kernel, *inputs, *rest), tiles, grain))
+        kernel = compile_loop(_hard_loop, options.formula, gamma, tiles)
+        total = sum(map_ranges(partial(kernel, *inputs, *rest), count, grain))
     else:
-        kernel = compile_loop(_soft_loop, options.formula, gamma)
-        total, faults = map(sum, zip(*map_ranges(partial(kernel, *inputs, dense, positions, *rest), tiles, grain)))
+        kernel = compile_loop(_soft_loop, options.formula, gamma, tiles)
+        total, faults = map(sum, zip(*map_ranges(partial(kernel, *inputs, dense, positions, *rest), count, grain)))
         if faults:
             raise ValueError(SHARE_RANGE)
     loss = layout.scalar(total * scale) if values is None else torch.from_numpy(values)

@@ -39,7 +39,7 @@ def detach_unless(attached: float, x: Tensor) -> Tensor:
 
 def is_exactly(option: Tensor | float, value: float) -> bool:
     """Never true of a tensor, which may need its gradient and may not be readable."""
-    return not isinstance(option, Tensor) and option == value
+    return isinstance(option, (float, int)) and option == value
 
 
 def reduce(loss: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:

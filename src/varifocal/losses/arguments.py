@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from varifocal.kernels.modes import is_eager, require_within
+from varifocal.kernels.modes import is_eager, is_transformed, require_within
 
 REDUCTIONS = ("none", "sum", "mean", "positives")
 LARGEST = torch.finfo(torch.float32).max
@@ -39,7 +39,15 @@ def constant(tensor: Tensor, name: str, shape: Sequence[int], like: Tensor) -> T
     check_tensor(tensor, name, shape, like)
     if tensor.requires_grad and isinstance(tensor, nn.Parameter):
         raise ValueError(f"{name} is a parameter, but no gradient flows into it; pass {name}.detach()")
-    return tensor.detach().to(like.dtype)  # always detached, as `requires_grad` does not tell of a tangent
+    if tensor.requires_grad or is_transformed():  # `requires_grad` does not tell of a tangent
+        tensor = tensor.detach()
+    return in_type_of(like, tensor)
+
+
+def in_type_of(model: Tensor, tensor: Tensor) -> Tensor:
+    if tensor.dtype == model.dtype:  # `to` takes its time even then
+        return tensor
+    return tensor.to(model.dtype)
 
 
 def class_axis(x: Tensor, dim: int | None, per_location: Any) -> int:
@@ -109,7 +117,10 @@ def per_class(name: str, values: PerClass | None, x: Tensor, axis: int, highest:
     """One value from 0 to `highest` for each class, beside `x`. It keeps its gradient."""
     if values is None:
         return None
-    tensor = values.to(x.dtype) if isinstance(values, Tensor) else torch.tensor(values, dtype=x.dtype, device="cpu")
+    if isinstance(values, Tensor):
+        tensor = in_type_of(x, values)
+    else:
+        tensor = torch.tensor(values, dtype=x.dtype, device="cpu")
     if tensor.shape != (x.shape[axis],):
         raise ValueError(
             f"{name} must have one value for each of the {x.shape[axis]} classes on axis {axis} (see dim), "
@@ -117,12 +128,14 @@ def per_class(name: str, values: PerClass | None, x: Tensor, axis: int, highest:
         )
     rule = "fractions in [0, 1], not counts" if highest == 1 else "finite and at least 0"
     require_within(tensor, 0, highest, f"{name} must be {rule}")
+    if tensor.device == x.device:
+        return tensor
     return tensor.to(x.device, non_blocking=x.is_cuda)
 
 
 def number(name: str, value: Scalar, highest: float = LARGEST) -> Scalar:
     """An option from 0 to `highest`. It stays a tensor if it needs a gradient, or cannot be read without a wait."""
-    if isinstance(value, Tensor):
+    if not isinstance(value, float) and isinstance(value, Tensor):  # the first test is the quicker
         if value.numel() != 1:
             raise ValueError(f"{name} must be one number, not of shape {tuple(value.shape)}; see class_weight")
         if not is_readable(value):

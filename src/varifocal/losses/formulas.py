@@ -4,7 +4,8 @@ A formula may use arithmetic, comparisons, float literals, the primitives import
 the loss and its derivative. Products are grouped so that infinite logits never give 0 * inf.
 
 A sigmoid formula takes one logit `x` and one target `q`. `not_p` is 1 - p, and `loss_1` and `loss_0` are the cross
-entropies for the targets 1 and 0.
+entropies for the targets 1 and 0. A softmax formula gives one class's term from s, 1 - s and -ln s, and its derivative
+with respect to -ln s.
 """
 
 from torch import Tensor
@@ -87,8 +88,12 @@ def gaussian_focal(x: Tensor, q: Tensor, params: Params) -> tuple[Tensor, Tensor
     return weight * entropy, where(peak, -grad, grad)
 
 
+def softmax_cross_entropy(hit: Tensor, miss: Tensor, entropy: Tensor, params: Params) -> tuple[Tensor, Tensor]:
+    _, alpha, _ = params
+    return alpha * entropy, alpha
+
+
 def softmax_focal(hit: Tensor, miss: Tensor, entropy: Tensor, params: Params) -> tuple[Tensor, Tensor]:
-    """One class's term, from s, 1 - s and -ln s. The derivative is with respect to -ln s."""
     gamma, alpha, _ = params
     miss = nonzero(miss)
     weight = alpha * power(miss, log(miss), gamma)

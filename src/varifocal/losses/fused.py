@@ -38,7 +38,7 @@ def compute(x: Tensor, operands: Operands, options: Options) -> Tensor:
 
 def _needs_autograd(operands: Operands, options: Options) -> bool:
     for value in options.params:
-        if isinstance(value, Tensor):
+        if not isinstance(value, float):
             return True
     for tensor in operands:
         if tensor is not None and tensor.requires_grad:
@@ -66,7 +66,8 @@ class _Fused(torch.autograd.Function):
         if not is_eager(upstream) or torch._C._functorch.is_legacy_batchedtensor(upstream):
             return grad * _broadcastable(upstream / ctx.divisor, ctx.options), None
         if upstream.is_cpu and upstream.numel() and not any(upstream.stride()):  # one number for every element
-            factor = upstream.numpy().item(0) / ctx.divisor
+            first = upstream.as_strided((), ()) if upstream.ndim else upstream
+            factor = first.item() / ctx.divisor
             return grad if factor == 1 else grad.mul_(factor), None
         if ctx.options.reduction in ("mean", "positives"):
             upstream = upstream / ctx.divisor

@@ -7,11 +7,14 @@ one, has a channel like any other. In their place may stand probabilities of the
 in `torch.nn.functional.cross_entropy`, where the last is called `weight`. Our `weight` has one value for each location.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from varifocal.kernels.contract import IGNORE, LABEL_RANGE, Operands, Options
-from varifocal.kernels.modes import require_within
+from varifocal.kernels.modes import is_eager, require_within
+from varifocal.kernels.torch_math import is_exactly
 from varifocal.losses import formulas, fused
 from varifocal.losses.arguments import (
     PerClass,
@@ -28,6 +31,9 @@ from varifocal.losses.arguments import (
     whole_number,
     without,
 )
+
+SMALL = 16_000  # logits
+_REDUCTION_CODES = {"none": 0, "mean": 1, "sum": 2}
 
 
 def cross_entropy(
@@ -48,6 +54,11 @@ def cross_entropy(
     """
     x = upcast(inputs)
     axis = _class_axis(x, dim, labels)
+    class_weight = per_class("class_weight", class_weight, x, axis)
+    if weight is None and is_exactly(label_smoothing, 0):
+        loss = _small_cross_entropy(x, labels, axis, reduction, class_weight, ignore_index)
+        if loss is not None:
+            return loss
     params = 0.0, 1.0, number("label_smoothing", label_smoothing, 1)
     return _loss(x, labels, axis, params, reduction, weight, class_weight, ignore_index)
 
@@ -76,8 +87,13 @@ def balanced_cross_entropy(
     if fractions is None:
         raise TypeError("frequencies must be one fraction for each class, not None")
     floor = number("eps", eps) + torch.finfo(x.dtype).tiny  # so that a class that never occurs has a finite weight
-    params = 0.0, 1.0, number("label_smoothing", label_smoothing, 1)
     alpha = (fractions + floor).reciprocal()
+    class_weight = per_class("class_weight", class_weight, x, axis)
+    if weight is None and class_weight is None and is_exactly(label_smoothing, 0) and reduction != "mean":
+        loss = _small_cross_entropy(x, labels, axis, reduction, alpha, ignore_index)
+        if loss is not None:
+            return loss
+    params = 0.0, 1.0, number("label_smoothing", label_smoothing, 1)
     return _loss(x, labels, axis, params, reduction, weight, class_weight, ignore_index, alpha)
 
 
@@ -110,6 +126,7 @@ def softmax_focal_loss(
         scale = number("alpha", alpha)  # type: ignore[arg-type]
     else:
         class_alpha = per_class("alpha", alpha, x, axis)
+    class_weight = per_class("class_weight", class_weight, x, axis)
     params = number("gamma", gamma), scale, number("label_smoothing", label_smoothing, 1)
     return _loss(x, labels, axis, params, reduction, weight, class_weight, ignore_index, class_alpha)
 
@@ -131,7 +148,7 @@ def distribution_focal_loss(
     if x.shape[axis] < 2:
         raise ValueError(f"axis {axis} of inputs must hold at least two bins; got {tuple(x.shape)}")
     operands = Operands(constant(targets, "targets", without(x.shape, axis), x), location_weight(weight, x, axis))
-    options = Options("softmax", formulas.softmax_focal, (0.0, 1.0, 0.0), check_reduction(reduction), axis)
+    options = Options("softmax", formulas.softmax_cross_entropy, (0.0, 1.0, 0.0), check_reduction(reduction), axis)
     return fused.compute(x, operands, options)
 
 
@@ -161,6 +178,26 @@ def _are_probabilities(labels: Tensor, x: Tensor) -> bool:
     return isinstance(labels, Tensor) and labels.is_floating_point() and labels.ndim == x.ndim
 
 
+def _small_cross_entropy(
+    x: Tensor, labels: Tensor, axis: int, reduction: str, class_weight: Tensor | None, ignore_index: int
+) -> Tensor | None:
+    """PyTorch's own loss of a small input, which takes less time than calling a kernel from autograd does.
+
+    Returns None where the two differ: for bad arguments, logits that are not finite, and a mean of nothing.
+    """
+    if not (axis == 1 and x.is_cpu and is_eager(x) and x.numel() <= SMALL and math.isfinite(x.detach().sum())):
+        return None
+    if not (isinstance(labels, Tensor) and labels.is_cpu and labels.dtype == torch.int64):
+        return None
+    try:
+        loss = torch._C._nn.cross_entropy_loss(x, labels, class_weight, _REDUCTION_CODES[reduction], ignore_index)
+    except (LookupError, RuntimeError, TypeError, ValueError):  # fmt: skip
+        return None
+    if reduction == "mean" and math.isnan(loss.item()):
+        return None
+    return loss
+
+
 def _loss(
     x: Tensor,
     labels: Tensor,
@@ -168,7 +205,7 @@ def _loss(
     params: tuple[Scalar, Scalar, Scalar],
     reduction: str,
     weight: Tensor | None,
-    class_weight: PerClass | None,
+    class_weight: Tensor | None,
     ignore_index: int,
     alpha: Tensor | None = None,
 ) -> Tensor:
@@ -177,8 +214,8 @@ def _loss(
         targets = constant(labels, "probabilities", x.shape, x)
     else:
         targets = class_labels(labels, without(x.shape, axis), x)
-    weight = location_weight(weight, x, axis)
-    operands = Operands(targets, weight, per_class("class_weight", class_weight, x, axis), None, alpha)
+    operands = Operands(targets, location_weight(weight, x, axis), class_weight, None, alpha)
     ignore_index = whole_number("ignore_index", ignore_index)
-    options = Options("softmax", formulas.softmax_focal, params, check_reduction(reduction), axis, ignore_index)
+    formula = formulas.softmax_cross_entropy if is_exactly(params[0], 0) else formulas.softmax_focal
+    options = Options("softmax", formula, params, check_reduction(reduction), axis, ignore_index)
     return fused.compute(x, operands, options)
