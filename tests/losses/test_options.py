@@ -109,7 +109,8 @@ def test_sigmoid_options(device, shape, layout, reduction, background, dense, sm
     x = laid_out(torch.randn(shape) * 3, layout)
     columns = torch.randint(classes + 1, x[:, 0].shape)
     empty = classes if background is None else background
-    names = torch.tensor([label for label in range(classes + 1) if label != empty][:classes] + [empty])
+    others = [label for label in range(classes + 1) if label != empty]
+    names = torch.tensor([*others[:classes], empty])
     q = functional.one_hot(columns, classes + 1)[..., :-1].movedim(-1, 1).double()
     kept = torch.rand(columns.shape) > 0.2
     targets = q.where(kept[:, None], 255) if dense else names[columns].where(kept, 255)

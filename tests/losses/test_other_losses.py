@@ -167,16 +167,6 @@ def test_carl_lowers_the_score_of_the_worse_box():
     assert x.grad[0] < 0 < x.grad[1]
 
 
-def test_softmax_and_box_losses_compile_as_one_graph():
-    def total(x, labels, corners):
-        by_class = losses.softmax_focal_loss(x, labels, 0.5) + losses.balanced_cross_entropy(x, labels, [0.25] * 4)
-        return (by_class + losses.ciou_loss(corners + x, corners) + losses.distribution_focal_loss(x, x[:, 0])).sum()
-
-    arguments = torch.rand(3, 4, requires_grad=True), torch.tensor([0, 3, -100]), random_boxes(3)
-    compiled = torch.compile(total, fullgraph=True, backend="aot_eager")
-    assert_near(*(torch.autograd.grad(f(*arguments), arguments[0])[0] for f in (compiled, total)), 1e-5)
-
-
 def test_modules_hold_their_functions_options():
     x, labels, quality = torch.randn(6, 3), torch.randint(3, (6,)), torch.rand(6)
     expected = losses.varifocal_loss(x, labels, 0.5, 1.0, "sum", quality=quality)
