@@ -73,6 +73,13 @@ def test_classes_are_matched_by_name_after_a_conversion_has_sorted_them(shapes, 
             score(without(results, "category_name"), tmp_path / "voc", split="train")
 
 
+def test_class_names_are_read_as_those_in_labels_are_and_never_mixed_with_numbers(shapes, score):
+    results = [result | {"category_name": f" {result['category_name']}\u00a0"} for result in perfect(shapes)]
+    assert score(results, shapes) == 1
+    with pytest.raises(ValueError, match="every result a category_name"):
+        score(results[1:] + without(results[:1], "category_name"), shapes)
+
+
 def test_classes_numbered_from_zero_are_refused(shapes, score):
     results = [result | {"category_id": result["category_id"] - 1} for result in perfect(shapes)]
     with pytest.raises(ValueError, match="category ids 0 are not among"):
@@ -100,9 +107,11 @@ def test_folders_tell_files_of_one_name_apart(tmp_path, score):
         score([results[0] | {"file_name": name} for name in ("a/1.jpg", "b/1.jpg")], data)
 
 
-def test_fractions_and_unfinished_results_are_refused(shapes, score, tmp_path):
+def test_fractions_nans_and_unfinished_results_are_refused(shapes, score, tmp_path):
     with pytest.raises(ValueError, match="fractions of the image"):
         score([result | {"bbox": [0.1, 0.1, 0.5, 0.5]} for result in perfect(shapes)], shapes)
+    with pytest.raises(ValueError, match="not finite"):
+        score([perfect(shapes)[0] | {"score": "NaN"}], shapes)
     with pytest.raises(ValueError, match="cut short"):
         varifocal.evaluate(write(tmp_path / "coco_results.partial.json", "[]"), shapes)
 

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, TINY
@@ -67,6 +68,12 @@ def test_a_threshold_changes_precision_and_recall_but_not_ap(run):
     outputs = [run("evaluate", SAVED / "version1/run", SAVED / "data", "--json", "--threshold", t)[1] for t in (0, 1)]
     low, high = map(json.loads, outputs)
     assert low["AP"] == high["AP"] > 0 and low["recall"] > high["recall"] == 0
+
+
+def test_a_no_break_space_in_a_model_s_class_name_changes_nothing():
+    detector = varifocal.load(SAVED / "version1/run")
+    padded = replace(detector, card=replace(detector.card, classes=[f"{name}\u00a0" for name in detector.classes]))
+    assert varifocal.evaluate(padded, SAVED / "data")["AP"] == varifocal.evaluate(detector, SAVED / "data")["AP"]
 
 
 def test_the_example_in_the_manual(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from varifocal.console import progress_bar, say
 from varifocal.data import load_dataset
+from varifocal.data.labels import class_name
 from varifocal.data.names import listed, split_named
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
@@ -90,14 +91,16 @@ def _evaluate_detector(detector: Detector, dataset: Dataset, wanted: str | None,
     name, split, train = select_images(dataset, wanted, detector.card)
     for remark in dataset.remarks():
         say(remark)
-    known = set(detector.classes)
-    if unknown := [title for title in dataset.classes if title not in known]:
+    # Labels lose the invisible characters in their names, which a model's names may still have.
+    spellings = {class_name(title): title for title in detector.classes} | {title: title for title in detector.classes}
+    if unknown := [title for title in dataset.classes if title not in spellings]:
         if len(unknown) == len(dataset.classes):
             raise DataError(
                 f"{dataset.root}: none of its classes ({listed(unknown)}) is the model's ({listed(detector.classes)})"
             )
         say(f"the model does not know {listed(unknown)}, so it scores 0 there")
-    evaluation = score_detector(detector, dataset.classes, split, name, threshold)
+    classes = [spellings.get(title, title) for title in dataset.classes]
+    evaluation = score_detector(detector, classes, split, name, threshold)
     return replace(evaluation, train=train, root=dataset.root)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.console import say
+from varifocal.data.labels import class_name
 from varifocal.data.text import decode_json
 from varifocal.detections import Detections
 from varifocal.evaluation.image_names import Reference
@@ -55,13 +56,18 @@ def read_results(path: Path) -> Results:
     images, references = _number([(row.file_name, row.image_id) for row in rows])
     if any(not file_name and image_id is None for file_name, image_id in references):
         raise DataError(f"{path}: each result needs an image_id or a file_name")
-    has_class_names = all(row.category_name for row in rows)
-    labels, categories = _number([row.category_name if has_class_names else row.category_id for row in rows])
-    if None in categories:
-        raise DataError(f"{path}: give every result a category_id, or every result a category_name")
+    has_class_names = any(row.category_name for row in rows)
+    if has_class_names:
+        labels, categories = _number([class_name(row.category_name or "") for row in rows])
+    else:
+        labels, categories = _number([row.category_id for row in rows])
+    if None in categories or "" in categories:
+        raise DataError(f"{path}: give every result a category_name, or give none of them one and each a category_id")
     boxes = np.array([row.bbox for row in rows]).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     scores = np.array([row.score for row in rows])
+    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+        raise DataError(f"{path}: a bbox or a score is not finite")
     found = Scored(images, boxes, scores, labels, np.full(len(rows), np.nan))
     return Results(str(path), found, [Reference(*each) for each in references], categories, has_class_names)
 
@@ -76,7 +82,7 @@ def gather_results(by_image: DetectionsByImage) -> Results:
             raise ValueError(f"{IN_MEMORY} for {name} need a box of four numbers and a class name for each score")
         if not (np.isfinite(each.boxes).all() and np.isfinite(each.scores).all()):
             raise ValueError(f"{IN_MEMORY} for {name} have a box or a score that is not finite")
-    labels, categories = _number([str(name) for each in by_image.values() for name in each.names])
+    labels, categories = _number([class_name(name) for each in by_image.values() for name in each.names])
     found = Scored.of(list(by_image.values()))._replace(labels=labels)
     sizes = np.array([each.image_size for each in by_image.values()])
     return Results(IN_MEMORY, found, list(map(_reference, by_image)), categories, True, sizes)
