@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from varifocal import boxes
 from varifocal.assign import Truth
+from varifocal.assign.matching import chunks
 from varifocal.losses import prior_bias
 from varifocal.models.backbone import Backbone
 from varifocal.models.contract import Diagnostics, Predictions
@@ -27,6 +29,7 @@ from varifocal.models.heads.layers import conv, tower
 from varifocal.models.heads.positives import Positives
 
 SHAPES = (64, 1), (128, 2), (256, 4)  # width and depth, for a small, a middling and a large backbone
+RIVALS_PER_POSITIVE = 3
 MIN_CLASS_SCORE = 0.05  # for an IoU-aware candidate, whatever its IoU
 
 
@@ -126,12 +129,34 @@ class IoUAwareRetinaHead(RetinaHead):
         ious = self.iou_logits(raw, flat_indices).sigmoid().view_as(found.scores)
         return found._replace(scores=(found.scores * ious).sqrt(), ious=ious)
 
-    def loss_at(self, outputs: HeadOutputs, positives: Positives, predicted: Tensor) -> dict[str, Tensor]:
-        terms = super().loss_at(outputs, positives, predicted)
-        logits = self.iou_logits(outputs, positives.flat_indices)
+    def loss(self, outputs: HeadOutputs, truth: Truth) -> dict[str, Tensor]:
+        positives = self.match(outputs, truth)
+        predicted = self.boxes(outputs, positives.flat_indices)
         ious = boxes.iou(predicted, positives.boxes)  # not detached: the authors let the gradient reach the box
-        terms["iou"] = functional.binary_cross_entropy_with_logits(logits, ious, reduction="sum") / positives.total
-        return terms
+
+        # The authors teach positives only. NMS sees the other candidates too, and would trust a guess about them.
+        rivals = self._rivals(outputs, positives)
+        logits = self.iou_logits(outputs, torch.cat([positives.flat_indices, rivals]))
+        targets = torch.cat([ious, self._best_ious(outputs, rivals, truth)])
+        iou_loss = functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / positives.total
+        return self.loss_at(outputs, positives, predicted) | {"iou": iou_loss}
+
+    def _rivals(self, outputs: HeadOutputs, positives: Positives) -> Tensor:
+        """Flat indices of the anchors that score highest without being positive."""
+        scores = outputs.logits.detach().amax(2).flatten().index_fill(0, positives.flat_indices, -torch.inf)
+        num_positives = len(positives.flat_indices)
+        return scores.topk(min(RIVALS_PER_POSITIVE * num_positives, len(scores) - num_positives)).indices
+
+    @torch.no_grad()
+    def _best_ious(self, outputs: HeadOutputs, flat_indices: Tensor, truth: Truth) -> Tensor:
+        """Each of those anchors' boxes, against the object of its image that it fits best."""
+        predicted = self.boxes(outputs, flat_indices)
+        images = flat_indices // outputs.logits.shape[1]
+        best = predicted.new_zeros(len(predicted))
+        for chunk in chunks(len(truth.boxes), len(predicted)):
+            ious = boxes.iou(predicted[:, None], truth.boxes[chunk]) * (images[:, None] == truth.images[chunk])
+            best = torch.maximum(best, ious.amax(1))
+        return best
 
 
 def build(
