@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from varifocal import boxes
-from varifocal.assign.matching import BACKGROUND, IGNORED, Matches, finish, inside, resolve_matches
+from varifocal.assign.cover import cover_all
+from varifocal.assign.matching import (
+    BACKGROUND,
+    IGNORED,
+    Matches,
+    ignore_crowds,
+    inside,
+    pairs_to_check,
+    resolve_matches,
+    row_indices,
+)
 from varifocal.assign.truth import Truth
 
 
@@ -36,11 +46,11 @@ def atss(anchors: Tensor, level_sizes: Sequence[int], truth: Truth, *, top_k: in
         variance = ((ious - mean) * valid).square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
 
         in_box = boxes.distances_to_sides(points[nearest], true_boxes[:, None]).amin(-1) > 0.01
-        objects, ranks = (valid & in_box & (ious >= mean + variance.sqrt())).nonzero().T
-        return Matches(objects, nearest[objects, ranks], ious[objects, ranks])
+        is_match = valid & in_box & (ious >= mean + variance.sqrt())
+        return Matches(row_indices(nearest), nearest, ious.where(is_match, -torch.inf))
 
     matched = resolve_matches(candidate_matches, truth, len(anchors))
-    return finish(matched, anchors, truth, cover)
+    return _finish(matched, anchors, truth, cover)
 
 
 def _nearest_in_each_level(distances: Tensor, level_sizes: Sequence[int], top_k: int) -> Tensor:
@@ -63,7 +73,7 @@ def max_iou(
     """
     left, top, right, bottom = anchors.T.contiguous()
     anchor_areas = boxes.area(anchors)
-    near_an_object = torch.zeros(truth.batch_size, len(anchors), dtype=torch.bool, device=anchors.device)
+    objects_near = anchors.new_zeros(truth.batch_size * len(anchors), dtype=torch.float32)
 
     def candidate_matches(chunk: slice) -> Matches:
         true_boxes = truth.boxes[chunk]
@@ -75,19 +85,18 @@ def max_iou(
         all_ious = overlap.div_(union)
 
         best_ious = all_ious.amax(1).clamp(min=boxes.EPS)
-        objects, locations = (all_ious >= best_ious.clamp(max=negative)[:, None]).nonzero().T
+        objects, locations = pairs_to_check(all_ious >= best_ious.clamp(max=negative)[:, None])
         ious = all_ious[objects, locations]
-        near = ious >= negative
-        near_an_object[truth.images[chunk][objects[near]], locations[near]] = True
+        flat_indices = truth.images[chunk][objects] * len(anchors) + locations
+        objects_near.index_add_(0, flat_indices.flatten(), (ious >= negative).flatten().float())
 
         is_best = ious == best_ious[objects]
-        keep = is_best | (ious >= positive)
         quality = ious + is_best  # an object's best anchor outranks any other match
-        return Matches(objects[keep], locations[keep], quality[keep])
+        return Matches(objects, locations, quality.where(is_best | (ious >= positive), -torch.inf))
 
     matched = resolve_matches(candidate_matches, truth, len(anchors))
-    matched.masked_fill_(near_an_object & (matched == BACKGROUND), IGNORED)
-    return finish(matched, anchors, truth, cover)
+    matched.masked_fill_((objects_near.view_as(matched) > 0) & (matched == BACKGROUND), IGNORED)
+    return _finish(matched, anchors, truth, cover)
 
 
 @torch.no_grad()
@@ -97,14 +106,15 @@ def fcos(anchors: Tensor, ranges: Tensor, truth: Truth, *, cover: bool = True) -
 
     def candidate_matches(chunk: slice) -> Matches:
         true_boxes = truth.boxes[chunk]
-        objects, locations = inside(points, true_boxes).nonzero().T
+        in_box = inside(points, true_boxes)
+        objects, locations = pairs_to_check(in_box)
         farthest = boxes.distances_to_sides(points[locations], true_boxes[objects]).amax(-1)
         in_range = (farthest >= ranges[locations, 0]) & (farthest <= ranges[locations, 1])
-        objects = objects[in_range]
-        return Matches(objects, locations[in_range], -boxes.area(true_boxes)[objects])
+        quality = -boxes.area(true_boxes)[objects]
+        return Matches(objects, locations, quality.where(in_box[objects, locations] & in_range, -torch.inf))
 
     matched = resolve_matches(candidate_matches, truth, len(anchors))
-    return finish(matched, anchors, truth, cover)
+    return _finish(matched, anchors, truth, cover)
 
 
 @torch.no_grad()
@@ -138,18 +148,18 @@ def task_aligned(
 
         in_box = inside(points, true_boxes)
         competing = in_box if inside_first else _touching(predicted, true_boxes, images)
-        objects, locations = competing.nonzero().T
+        objects, locations = pairs_to_check(competing)
         scores = logits[images[objects], locations, labels[objects]].float().sigmoid()
         alignment = true_boxes.new_zeros(in_box.shape)
         alignment[objects, locations] = scores**alpha * ious_of(objects, locations) ** beta
 
-        best = alignment.topk(min(top_k, len(points)))
-        objects, ranks = ((best.values > 0) & in_box.gather(1, best.indices)).nonzero().T
-        locations = best.indices[objects, ranks]
-        return Matches(objects, locations, ious_of(objects, locations))
+        best = alignment.where(competing, 0).topk(min(top_k, len(points)))
+        objects = row_indices(true_boxes)
+        is_match = (best.values > 0) & in_box.gather(1, best.indices)
+        return Matches(objects, best.indices, ious_of(objects, best.indices).where(is_match, -torch.inf))
 
     matched = resolve_matches(candidate_matches, truth, len(anchors))
-    return finish(matched, anchors, truth, cover)
+    return _finish(matched, anchors, truth, cover)
 
 
 def _touching(predicted: Tensor, true_boxes: Tensor, images: Tensor) -> Tensor:
@@ -157,3 +167,10 @@ def _touching(predicted: Tensor, true_boxes: Tensor, images: Tensor) -> Tensor:
     left, top, right, bottom = predicted.permute(2, 0, 1).contiguous().index_select(1, images)
     x1, y1, x2, y2 = true_boxes.T[:, :, None]
     return (left < x2) & (right > x1) & (top < y2) & (bottom > y1)
+
+
+def _finish(matched: Tensor, anchors: Tensor, truth: Truth, cover: bool) -> Tensor:
+    """The steps that follow every published rule."""
+    if cover:
+        matched = cover_all(matched, anchors, truth)
+    return ignore_crowds(matched, boxes.centres(anchors), truth)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from varifocal.devices import upload
+
 
 class Truth(NamedTuple):
     """The objects of a whole batch, image after image."""
@@ -53,7 +55,7 @@ class Truth(NamedTuple):
         _require(in_range, f"labels must be from 0 to {num_classes - 1}, as the model has {num_classes} classes")
 
     def to(self, device: torch.device | str) -> Truth:
-        return Truth(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return Truth(*(upload(tensor, torch.device(device)) for tensor in self))
 
 
 def _concat(per_image: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

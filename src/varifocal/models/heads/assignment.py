@@ -10,6 +10,7 @@ from torch import Tensor
 
 from varifocal import assign
 from varifocal.assign import Truth
+from varifocal.devices import upload
 
 FIRST_FCOS_RANGE = 64  # pixels to the farthest side; it doubles with each level
 
@@ -37,11 +38,8 @@ def max_iou(locations: Locations, truth: Truth, *, cover: bool = True) -> Tensor
 
 def fcos(locations: Locations, truth: Truth, *, cover: bool = True) -> Tensor:
     inner_limits = [FIRST_FCOS_RANGE * 2**level for level in range(len(locations.level_sizes) - 1)]
-    limits = [-1, *inner_limits, math.inf]
-    ranges = [
-        locations.anchors.new_tensor(limits[level : level + 2]).expand(size, 2)
-        for level, size in enumerate(locations.level_sizes)
-    ]
+    limits = upload(torch.tensor([-1, *inner_limits, math.inf]), locations.anchors.device)
+    ranges = [limits[level : level + 2].expand(size, 2) for level, size in enumerate(locations.level_sizes)]
     return assign.fcos(locations.anchors, torch.cat(ranges), truth, cover=cover)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from varifocal import losses
 from varifocal.models.heads.grid import gather_rows
-from varifocal.models.heads.positives import Positives, sum_over_processes
+from varifocal.models.heads.positives import Positives, counts_of, sum_over_processes
 
 NO_ALPHA = -1
 ElementwiseLoss = Callable[[Tensor, Tensor], Tensor]
@@ -65,7 +65,9 @@ class BalancedCrossEntropy(Focal):
     def location_weights(self, positives: Positives, num_classes: int) -> Tensor:
         """1/(f+eps) for each location's class, background included, with mean 1 over the joint batch."""
         labels = positives.labels
-        counts = sum_over_processes(labels[labels >= 0].bincount(minlength=num_classes + 1))
+        ignored = num_classes + 1
+        counts = counts_of(labels.where(labels >= 0, ignored).flatten(), ignored + 1)
+        counts = sum_over_processes(counts[:ignored])
         frequencies = counts / counts.sum().clamp(min=1)
         weights = 1 / (frequencies + 1e-6)
         weights = weights / (weights * frequencies).sum().clamp(min=1e-6)

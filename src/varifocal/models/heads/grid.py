@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from varifocal.devices import upload
 from varifocal.losses.arguments import upcast
 
 
@@ -21,7 +22,7 @@ class Grid(NamedTuple):
 
     def per_location(self, per_level: Sequence[Any]) -> Tensor:
         """[N, ...]: each level's value, repeated for its locations."""
-        values = torch.tensor(per_level, dtype=torch.float32, device=self.maps[0].device)
+        values = upload(torch.tensor(per_level, dtype=torch.float32), self.maps[0].device)
         return torch.cat([value.expand(size, *value.shape) for value, size in zip(values, self.level_sizes())])
 
     def points(self, offset: float = 0.0, steps: Sequence[tuple[int, int]] | None = None) -> Tensor:

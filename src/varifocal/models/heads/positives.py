@@ -23,7 +23,7 @@ class Positives(NamedTuple):
     def of(cls, matched: Tensor, truth: Truth, num_classes: int) -> Positives:
         """From an assigner's result."""
         truth.check_labels(num_classes)
-        flat_indices = (matched.view(-1) >= 0).nonzero()[:, 0]
+        flat_indices = (matched.view(-1) >= 0).nonzero()[:, 0]  # on a GPU, the loss's one wait
         locations = flat_indices % matched.shape[1]
         objects = gather_rows(matched, flat_indices)
         labels = torch.where(matched == IGNORED, IGNORE, num_classes)
@@ -33,9 +33,9 @@ class Positives(NamedTuple):
 
     def balanced(self, truth: Truth, num_classes: int) -> Positives:
         """Weighted so that a class counts as the root of its number of objects, and each of those alike."""
-        objects_per_class = sum_over_processes(truth.labels.bincount(minlength=num_classes))
+        objects_per_class = sum_over_processes(counts_of(truth.labels, num_classes))
         class_sizes = objects_per_class[truth.labels[self.objects]]
-        positives_per_object = self.objects.bincount()[self.objects]
+        positives_per_object = counts_of(self.objects, len(truth.boxes))[self.objects]
         weights = 1 / (positives_per_object * class_sizes.sqrt())
         return self._replace(weights=weights * self.total / normaliser(weights))
 
@@ -49,6 +49,11 @@ class Positives(NamedTuple):
         if self.weights is None:
             return None
         return self.scatter(self.weights, 1)
+
+
+def counts_of(indices: Tensor, size: int) -> Tensor:
+    """How often each index occurs. `bincount` would wait for a GPU, to learn the largest."""
+    return indices.new_zeros(size).index_add_(0, indices, torch.ones_like(indices))
 
 
 def sum_over_processes(value: Tensor) -> Tensor:

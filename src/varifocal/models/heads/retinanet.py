@@ -153,7 +153,7 @@ class IoUAwareRetinaHead(RetinaHead):
         predicted = self.boxes(outputs, flat_indices)
         images = flat_indices // outputs.logits.shape[1]
         best = predicted.new_zeros(len(predicted))
-        for chunk in chunks(len(truth.boxes), len(predicted)):
+        for chunk in chunks(truth.boxes, len(predicted)):
             ious = boxes.iou(predicted[:, None], truth.boxes[chunk]) * (images[:, None] == truth.images[chunk])
             best = torch.maximum(best, ious.amax(1))
         return best

@@ -104,7 +104,7 @@ class YOLOv3Head(DenseHead):
         matched = resolve_matches(candidate_matches, truth, len(outputs.priors))
         for image, predicted in enumerate(_decode(outputs.priors, outputs.deltas)):
             true_boxes = truth.boxes[truth.images == image]
-            for chunk in chunks(len(true_boxes), len(predicted)):
+            for chunk in chunks(true_boxes, len(predicted)):
                 close = (boxes.iou(true_boxes[chunk, None], predicted) > IGNORE_IOU).any(0)
                 matched[image, close & (matched[image] == BACKGROUND)] = IGNORED
         cell_centres = outputs.priors[:, :2] + outputs.priors[:, 4:] / 2
