@@ -67,7 +67,7 @@ def test_a_run_with_a_random_transform_resumes_exactly(shapes, tmp_path, monkeyp
         if event.step == 2:
             raise ConnectionError
 
-    monkeypatch.setattr("varifocal.training.checkpoints.MAX_SECONDS", 0)
+    monkeypatch.setattr("varifocal.training.checkpoints.Checkpointer.due", lambda *_: True)
     options = QUICK | {"steps": 3, "resume": True}
     with pytest.raises(ConnectionError):
         varifocal.train(shapes, out=tmp_path / "broken", transform=noisy, callbacks=[crash], **options)

@@ -27,7 +27,7 @@ def start(data, out, **options):
     """A run that saves after every step, so that a kill often lands in the middle of a write."""
     script = f"""
 import varifocal, varifocal.training.checkpoints as checkpoints
-checkpoints.MAX_SECONDS = 0
+checkpoints.Checkpointer.due = lambda *_: True
 varifocal.train({str(data)!r}, out={str(out)!r}, resume=True, **{TINY | options!r})"""
     return subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE)
 
@@ -95,7 +95,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, tmp_path, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(os, "fsync", fsync)
-        patch.setattr("varifocal.training.checkpoints.MAX_SECONDS", 0)
+        patch.setattr("varifocal.training.checkpoints.Checkpointer.due", lambda *_: True)
         varifocal.train(shapes, out=out, steps=5, **TINY)
     assert run_folder.read_checkpoint(out)[1].history.step == 2 and not list(out.glob(".*.partial"))
     for folder in out, tmp_path / "whole":
@@ -129,7 +129,7 @@ def test_running_out_of_memory_says_what_to_lower_and_allows_a_retry(shapes, tmp
 
 @pytest.mark.parametrize("change", [{"batch_size": 4}, {"size": 64}, {"accumulate": 2}])
 def test_a_run_that_ran_out_of_memory_resumes_as_advised(shapes, tmp_path, monkeypatch, change):
-    monkeypatch.setattr("varifocal.training.checkpoints.MAX_SECONDS", 0)
+    monkeypatch.setattr("varifocal.training.checkpoints.Checkpointer.due", lambda *_: True)
     spoil(monkeypatch, lambda step, images: torch.empty(2**60, dtype=torch.uint8) if step == 2 else images)
     with pytest.raises(MemoryError, match="add --resume"):
         varifocal.train(shapes, out=tmp_path, epochs=2, **TINY)

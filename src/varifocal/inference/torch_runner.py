@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from varifocal import kernels, ops
+from varifocal.devices import upload
 from varifocal.inference.card import (
     CANDIDATES_PER_OBJECT,
     DEFAULT_THRESHOLD,
@@ -21,7 +22,7 @@ from varifocal.inference.card import (
 )
 from varifocal.inference.detector import Detector, Found
 from varifocal.inference.folding import folded
-from varifocal.inference.preprocessing import Prepared, to_batch
+from varifocal.inference.preprocessing import Prepared, padded_shape, to_batch
 from varifocal.models.contract import DetectionModel, Predictions, check_is_model, evaluating
 
 CPU_BATCH_PIXELS = 700_000
@@ -65,8 +66,12 @@ class TorchRunner:
             return folded(self.network)
 
     def images(self, batch: Sequence[Prepared], card: Card) -> Tensor:
-        images = to_batch([image.pixels for image in batch], card.preprocessing)
-        return torch.from_numpy(images).to(next(self.network.parameters()))
+        pixels = [image.pixels for image in batch]
+        if self.device.type == "cpu":
+            images = torch.from_numpy(to_batch(pixels, card.preprocessing))
+        else:
+            images = _normalised_on(self.device, pixels, card.preprocessing)
+        return images.to(next(self.network.parameters()).dtype)
 
     def detect(self, images: Tensor, min_score: float, top_k: int) -> Predictions:
         if not self.is_shared:
@@ -95,6 +100,17 @@ class TorchRunner:
                 (found,) = self._run([image], card, threshold, most_candidates)
             results.append(found)
         return results
+
+
+def _normalised_on(device: torch.device, images: Sequence[ndarray], settings: Preprocessing) -> Tensor:
+    """What `to_batch` gives. The pixels travel as they are, and uint8 is a quarter of the bytes."""
+    height, width = np.max([padded_shape(image) for image in images], axis=0).tolist()
+    mean, std = upload(torch.tensor([settings.mean, settings.std], dtype=torch.float32), device)
+    batch = mean.expand(len(images), height, width, 3).contiguous()  # so that the padding becomes 0
+    for padded, image in zip(batch, images):
+        pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))
+        padded[: image.shape[0], : image.shape[1]] = upload(pixels, device)
+    return batch.sub_(mean).div_(std).permute(0, 3, 1, 2)
 
 
 def _is_crowded(candidate_scores: ndarray, kept_scores: ndarray, threshold: float, top_k: int) -> bool:

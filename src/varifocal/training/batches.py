@@ -15,6 +15,7 @@ from torch import Tensor
 from varifocal.assign import Truth
 from varifocal.console import say
 from varifocal.data.images import read_image
+from varifocal.devices import pinned, upload
 from varifocal.inference.card import Card
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, resized
 from varifocal.records import CROWD, DataError, Split
@@ -36,6 +37,10 @@ class Batch(NamedTuple):
     truth: Truth
     paths: list[str]
 
+    def pinned_for(self, device: torch.device) -> Batch:
+        """For a loading thread to call, which spares the training thread that copy."""
+        return self._replace(pixels=pinned(self.pixels, device))
+
     def images(self, device: torch.device) -> Tensor:
         """[B, 3, H, W], channels-last and normalised, with zeros as padding."""
         if device.type == "cpu":
@@ -51,9 +56,9 @@ class Batch(NamedTuple):
         return torch.from_numpy(values)
 
     def _looked_up_on(self, device: torch.device) -> Tensor:
-        pixels = self.pixels.to(device, non_blocking=True)
-        tables = self.tables.to(device, non_blocking=True)
-        left, top, right, bottom = self.regions.to(device, non_blocking=True).T[:, :, None, None, None]
+        pixels = upload(self.pixels, device)
+        tables = upload(self.tables, device)
+        left, top, right, bottom = upload(self.regions, device).T[:, :, None, None, None]
         y = torch.arange(pixels.shape[1], device=device)[:, None, None]
         x = torch.arange(pixels.shape[2], device=device)[:, None]
         in_region = ((y >= top) & (y < bottom)) & ((x >= left) & (x < right))

@@ -1,5 +1,6 @@
 """Saving a run as it goes: the checkpoint to resume from, and the best model so far."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from varifocal.training.state import TrainState
 
 MIN_SECONDS = 1  # between the checkpoints at the ends of epochs
 MAX_SECONDS = 120  # between any two
+TIME_SHARE = 0.02  # where writing is slow, both of those stretch so that it takes no more of the run
 
 
 class Checkpointer:
@@ -24,14 +26,19 @@ class Checkpointer:
         self.history = history
         self.is_main_process = is_main_process
         self._saved_at = history.seconds
+        self._seconds_to_write = 0.0
 
     def due(self, end_of_epoch: bool) -> bool:
         waited = self.history.seconds - self._saved_at
+        if self._seconds_to_write > TIME_SHARE * waited:
+            return False
         return waited >= MAX_SECONDS or (end_of_epoch and waited >= MIN_SECONDS)
 
     def save(self) -> None:
         if self.is_main_process:
+            began = time.monotonic()
             run_folder.write_checkpoint(self.folder, self.state.tensors(), self.plan, self.history)
+            self._seconds_to_write = time.monotonic() - began
         self._saved_at = self.history.seconds
 
     def save_at_exit(self) -> None:

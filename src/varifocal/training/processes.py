@@ -60,16 +60,14 @@ class Processes:
 
 @contextmanager
 def init_distributed(device_name: str | None) -> Iterator[Processes]:
-    device = choose_device(device_name)
     was_started = distributed.is_available() and distributed.is_initialized()
     if not was_started and int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Processes(device)
+        yield Processes(choose_device(device_name))
         return
+    device = _own_device(device_name)
     backend = "gloo"
     if device.type == "cuda":
         backend = "nccl"
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
     if not was_started:
         distributed.init_process_group(backend, timeout=timedelta(hours=1))
     try:
@@ -79,3 +77,15 @@ def init_distributed(device_name: str | None) -> Iterator[Processes]:
     finally:
         if not was_started:
             distributed.destroy_process_group()
+
+
+def _own_device(name: str | None) -> torch.device:
+    """No process touches another's GPU, and none falls back to the CPU alone, which would leave the others waiting."""
+    kind = str(name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")[0]
+    if kind == "mps":
+        raise ValueError("PyTorch cannot share MPS among processes; start one, without torchrun")
+    if kind != "cuda":
+        return choose_device(name or kind)
+    device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    torch.cuda.set_device(device)
+    return device

@@ -47,22 +47,25 @@ class TrainState:
             self._loss = DistributedDataParallel(self._loss)
         self.ema = EMA(network, settings.average_over if settings.average else 0)
         self.optimizers = optimizers_for(network, settings)
-        self.precision = settings.precision or best_precision(self.device)  # anew, as a run may resume elsewhere
-        self.scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=self.precision == "float16")
+        self.use_precision(settings.precision or best_precision(self.device))  # anew, as a run may resume elsewhere
+
+    def use_precision(self, precision: str) -> None:
+        self.precision = precision
+        self.scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=precision == "float16")
 
     def step(self, batches: Sequence[Batch], step: int, lr: float) -> tuple[dict[str, float], bool]:
         """Learn from one step's batches. Gives the losses, and whether they were finite enough to learn from."""
         terms = self.gradients(batches)
         grads = [parameter.grad for parameter in self._learning if parameter.grad is not None]
-        grad_norm = nn.utils.get_total_norm(grads, foreach=True)
-        *losses, norm = torch.stack([*terms.values(), grad_norm]).tolist()  # the step's one wait for the device
+        grad_norm = nn.utils.get_total_norm(grads)
+        *losses, norm = torch.stack([*terms.values(), grad_norm]).tolist()  # one wait for the device, not one each
 
         is_finite = math.isfinite(norm)
         if not isinstance(self._loss, DistributedDataParallel):  # processes share gradients, but not losses
             is_finite &= math.isfinite(sum(losses))
         if is_finite:
             if 0 < self.settings.clip < norm:
-                nn.utils.clip_grads_with_norm_(self._learning, self.settings.clip, grad_norm, foreach=True)
+                nn.utils.clip_grads_with_norm_(self._learning, self.settings.clip, grad_norm)
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = group["lr_multiplier"] * lr

@@ -107,7 +107,8 @@ class Trainer:
         pass_size = self.batches.batch_size // (self.processes.world_size * passes)
         first = self.processes.rank * passes * pass_size
         starts = range(first, first + passes * pass_size, pass_size)
-        return [self.batches.get(step, range(start, start + pass_size)) for start in starts]
+        batches = [self.batches.get(step, range(start, start + pass_size)) for start in starts]
+        return [batch.pinned_for(self.processes.device) for batch in batches]
 
     def _step(self, batches: list[Batch], progress: float) -> float:
         history = self.history
@@ -126,11 +127,16 @@ class Trainer:
             history.skipped_steps += 1
         self._bad_steps = 0 if was_taken else self._bad_steps + 1
         if self._bad_steps >= MAX_BAD_STEPS:
-            self._give_up(batches)
+            self._fall_back_or_give_up(batches)
         self._notify("step", losses | {"loss": loss, "lr": lr})
         return loss
 
-    def _give_up(self, batches: list[Batch]) -> None:
+    def _fall_back_or_give_up(self, batches: list[Batch]) -> None:
+        if self.state.precision == "float16" and not self.settings.precision:  # some GPUs and networks overflow in it
+            self.processes.say("the loss is not finite in float16, so training goes on in float32")
+            self.state.use_precision("float32")
+            self._bad_steps = 0
+            return
         self.checkpoints.save_at_exit()
         paths = [path for batch in batches for path in batch.paths]
         raise FloatingPointError(
