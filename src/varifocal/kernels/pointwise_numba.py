@@ -88,9 +88,17 @@ def _weigh_plane(block: ndarray, column: int, weight: ndarray, class_weight: nda
         block *= class_weight[column]
 
 
+@cpu_inline
+def _rescale(block: ndarray, scale: float) -> None:
+    if scale != 1:
+        for i in range(block.size):
+            block[i] *= np.float32(scale)
+
+
 def _dense_loop(
     params: Params,
     sizes: tuple[int, int, int, int, int],
+    scale: float,
     logits: ndarray,
     dense: ndarray,
     labels: ndarray,
@@ -102,7 +110,10 @@ def _dense_loop(
     start: int,
     stop: int,
 ) -> tuple[float, int, int, int]:
-    """Evaluate blocks start..stop, with a target for every logit: it is given, or made from a plane's labels."""
+    """Evaluate blocks start..stop, with a target for every logit: it is given, or made from a plane's labels.
+
+    Only the gradient takes `scale`.
+    """
     use_widest_vectors()  # type: ignore[call-arg]
     classes, inner, step, ignore_index, background = sizes
     spare = np.empty((3, max(BLOCK, classes)), np.float32)
@@ -139,6 +150,7 @@ def _dense_loop(
                 _weigh_plane(output, column, weight[first:last], class_weight)
             for i in range(x.size if skipped else 0):
                 output[i] = ZERO if q[i] == SKIPPED else output[i]
+        _rescale(grad, scale)
         total += total_of(value, np.uint64(0), np.uint64(value.size))
         positives += found
         ignored += skipped
@@ -149,6 +161,7 @@ def _dense_loop(
 def _sparse_loop(
     params: Params,
     sizes: tuple[int, int, int, int, int],
+    scale: float,
     logits: ndarray,
     dense: ndarray,
     labels: ndarray,
@@ -214,6 +227,7 @@ def _sparse_loop(
         for row in skipped_rows[:skipped]:
             for i in range(row * classes, (row + 1) * classes):
                 value[i] = grad[i] = ZERO
+        _rescale(grad, scale)
         total += total_of(value, np.uint64(0), np.uint64(value.size))
         positives += found
         ignored += skipped * classes
@@ -240,10 +254,13 @@ def evaluate(x: Tensor, operands: Operands, options: Options, needs_grad: bool) 
         step = BLOCK
         blocks = logits.size // inner * -(-inner // step)
     loop = _sparse_loop if inner == 1 and labels.size else _dense_loop
+    # A mean's divisor is known beforehand unless targets are ignored, so its gradient seldom needs a second pass.
+    early_divisor = max(logits.size, 1) if options.reduction == "mean" else 1
     task = partial(
         compile_loop(loop, options.formula, options.params[0]),
         tuple(map(np.float32, options.params)),
         (classes, inner, step, options.ignore_index, options.background),
+        1 / early_divisor,
         layout.memory(logits),
         dense,
         labels,
@@ -261,4 +278,4 @@ def evaluate(x: Tensor, operands: Operands, options: Options, needs_grad: bool) 
         return Evaluated(torch.from_numpy(values), layout.as_tensor(grad))
     counts = {"sum": 1, "mean": logits.size - ignored, "positives": positives}
     divisor = max(counts[options.reduction], 1)
-    return Evaluated(layout.scalar(total / divisor), layout.as_tensor(grad), divisor)
+    return Evaluated(layout.scalar(total / divisor), layout.as_tensor(grad), divisor / early_divisor)

@@ -71,6 +71,9 @@ def _hard_loop(
     true = np.empty(step, np.float32)
     rest = np.empty(step, np.float32)
     factors = np.empty(step, np.float32)
+    hits = np.empty(step, np.float32)
+    misses = np.empty(step, np.float32)
+    entropies = np.empty(step, np.float32)
     columns = np.empty(step, np.int32)
     total = 0.0
     for index in range(start, stop):
@@ -92,14 +95,17 @@ def _hard_loop(
         tiles.split_odds(
             tile, tiles.load_shifted(tile, logits, spare_x, rest), columns, odds, true, rest, logits, grads
         )
+        # Three short loops run faster than one, whose steps would each wait for the step before.
         for i in range(own.size):
             log_odds = true[i] - (log(nonzero(rest[i])) + ZERO * rest[i])  # the product keeps a NaN
-            log_odds = INFINITY if (rest[i] == ZERO) & (true[i] == true[i]) else log_odds
-            hit, miss, entropy, _ = logistic(log_odds)
-            term, term_grad = bound_formula(hit, miss, entropy, params)
+            true[i] = INFINITY if (rest[i] == ZERO) & (true[i] == true[i]) else log_odds
+        for i in range(own.size):
+            hits[i], misses[i], entropies[i], _ = logistic(true[i])
+        for i in range(own.size):
+            term, term_grad = bound_formula(hits[i], misses[i], entropies[i], params)
             value[i] = term * factors[i]
             # From here on, `true` is the true class's gradient, and `rest` the others' over their odds.
-            true[i] = ZERO - term_grad * miss * factors[i] * np.float32(scale)
+            true[i] = ZERO - term_grad * misses[i] * factors[i] * np.float32(scale)
             rest[i] = (ZERO - true[i]) / nonzero(rest[i])
 
         subtotal = total_of(value, np.uint64(0), np.uint64(value.size))

@@ -94,7 +94,7 @@ def load_shifted(tile: Tile, logits: ndarray, spare: ndarray, tops: ndarray) -> 
             for i in range(width):
                 logit = logits[plane + i]
                 spare[line + i] = logit
-                tops[i] = max(tops[i], logit)
+                tops[i] = max(tops[i], logit) + ZERO  # or it compiles to a masked store, which is slow on AMD
         for column in range(tile.classes):
             line = np.uint64(column * tile.width)
             for i in range(width):

@@ -185,9 +185,11 @@ def _small_cross_entropy(
 
     Returns None where the two differ: for bad arguments, logits that are not finite, and a mean of nothing.
     """
-    if not (axis == 1 and x.is_cpu and is_eager(x) and x.numel() <= SMALL and math.isfinite(x.detach().sum())):
-        return None
     if not (isinstance(labels, Tensor) and labels.is_cpu and labels.dtype == torch.int64):
+        return None
+    if not (axis == 1 and x.is_cpu and is_eager(x) and x.numel() <= SMALL):
+        return None
+    if not math.isfinite(x.detach().sum().item()):
         return None
     try:
         loss = torch._C._nn.cross_entropy_loss(x, labels, class_weight, _REDUCTION_CODES[reduction], ignore_index)
