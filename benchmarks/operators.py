@@ -35,12 +35,14 @@ def loss_row(device, name, rows, classes, dense, gamma):
     quality = torch.rand(rows, device=device) if name == "varifocal" else torch.ones(rows, device=device)
     q = one_hot(labels, classes + 1)[:, :-1] * quality[:, None]  # the peers get this for free
     if name == "varifocal":
-        ours, eager = partial(losses.varifocal_loss, quality=None if dense else quality), eager_varifocal
+        ours = partial(losses.varifocal_loss, quality=None if dense else quality)
+        eager = eager_varifocal
     else:
-        ours, eager = losses.sigmoid_focal_loss, eager_focal
+        ours = losses.sigmoid_focal_loss
+        eager = eager_focal
     torch.compiler.reset()
     calls = [
-        partial(ours, x, q if dense else labels, gamma=gamma, reduction="sum"),
+        partial(ours, x, q if dense else labels, gamma=gamma, reduction="sum", background=classes),
         partial(eager, x, q, gamma),
         partial(torch.compile(eager, dynamic=False), x, q, gamma),
     ]

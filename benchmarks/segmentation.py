@@ -116,7 +116,7 @@ def contenders(shape):
 
 
 def time_sizes():
-    shapes = (50, 20), (1, 10, 32, 32), (5000, 20), (2, 21, 150, 150)
+    shapes = (50, 20), (1, 10, 32, 32), (1500, 20), (5000, 20), (2, 21, 150, 150)
     heading(
         "Against the fastest peer, forward and backward", "Loss", "Peers", *(" x ".join(map(str, s)) for s in shapes)
     )

@@ -1,9 +1,11 @@
-"""`vfnet` on ResNet-50 at 800x1088, beside the same weights run with the usual parts.
+"""`vfnet` on ResNet-50 and one image, beside the same weights run with the usual parts.
 
 The usual parts are `deform_conv2d` at every cell, eager losses on dense targets and torchvision's NMS.
 
-python benchmarks/vfnet.py
+python benchmarks/vfnet.py [--height 800] [--width 1088]
 """
+
+import argparse
 
 import numpy as np
 import torch
@@ -20,7 +22,9 @@ from varifocal.models.heads.grid import Grid, flatten_levels
 
 
 def usual_forward(network, images):
-    head, maps, outputs = network.head, network.neck(network.backbone(images)), []
+    head = network.head
+    maps = network.neck(network.backbone(images))
+    outputs = []
     for level, (features, stride) in enumerate(zip(maps, head.strides)):
         for_boxes = head.box_tower(features)
         first = 8 * stride * (head.scales[level] * head.regress(head.box_block(for_boxes))).exp()
@@ -36,7 +40,8 @@ def usual_forward(network, images):
 def usual_loss(network, images, truth):
     grid, logits, first, refined = usual_forward(network, images)
     matched = assign.atss(grid.squares(8), grid.level_sizes(), truth)[0]
-    positive, total = matched >= 0, 0
+    positive = matched >= 0
+    total = 0
     wanted = truth.boxes[matched[positive]]
     for weight, predicted in (1.5, first[positive]), (2.0, refined[positive]):
         iou = boxes.iou(predicted.detach(), wanted).clamp(min=1e-6)
@@ -61,16 +66,17 @@ def usual_predict(network, pixels, preprocessing):
     return corners[torchvision.ops.batched_nms(corners, scores, labels, 0.6)[:100]]
 
 
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    describe("cpu")
-    network = varifocal.create("vfnet", backbone="resnet50", num_classes=80, pretrained=False)
-    network.backbone.freeze(trained=True)
-    network.head.classify.weight.data *= 6  # so that some thousands of candidates pass the threshold
-    pixels = np.random.default_rng(0).integers(0, 256, (800, 1088, 3), np.uint8)
-    preprocessing = Preprocessing(1333, network.backbone.mean, network.backbone.std, 800)
-    images, corners = torch.from_numpy(to_batch([pixels], preprocessing)), torch.rand(10, 2) * 500
-    truth = assign.Truth.of([torch.cat([corners, corners + 20 + torch.rand(10, 2) * 280], 1)], [torch.arange(10)])
+def report(job, calls):
+    ours, usual = race(calls, "cpu", rounds=3)
+    row(job, ours / 1000, usual / 1000, ratio(usual, ours))
+
+
+def time_training(network, pixels, preprocessing):
+    images = torch.from_numpy(to_batch([pixels], preprocessing))
+    side = min(pixels.shape[:2])
+    corners = 0.6 * side * torch.rand(10, 2)
+    sizes = 20 + 0.35 * side * torch.rand(10, 2)
+    truth = assign.Truth.of([torch.cat([corners, corners + sizes], 1)], [torch.arange(10)])
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     steps = [
         lambda: torch.autograd.grad(sum(network(images, truth).values()), trained),
@@ -78,14 +84,33 @@ if __name__ == "__main__":
     ]
     ours, usual = (torch.cat([grad.flatten() for grad in step()]) for step in steps)
     assert (ours - usual).norm() < 1e-3 * usual.norm()
-    heading("vfnet, ResNet-50, one 800x1088 image", "Job", "Ours, s", "Usual parts, s", "Ratio")
-    ours, usual = race(steps, "cpu", rounds=3)
-    row("Forward and backward", ours / 1000, usual / 1000, ratio(usual, ours))
+    report("Forward and backward", steps)
 
+
+def time_prediction(network, pixels, preprocessing):
     card = Card([str(i) for i in range(80)], list(range(80)), preprocessing, Suppression("greedy", 0.6, 0.05))
     detector = varifocal.Detector(TorchRunner(network.eval()), card)
     calls = [lambda: detector.predict(pixels, threshold=0).boxes, lambda: usual_predict(network, pixels, preprocessing)]
     ours, usual = (np.asarray(call()) for call in calls)
-    assert len(ours) == len(usual) == 100 and abs(ours[:, None] - usual).max(2).min(1).max() < 0.01
-    ours, usual = race(calls, "cpu", rounds=3)
-    row("Predict", ours / 1000, usual / 1000, ratio(usual, ours))
+    assert len(ours) == len(usual) == 100
+    assert abs(ours[:, None] - usual).max(2).min(1).max() < 0.01
+    report("Predict", calls)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--height", type=int, default=800)
+    parser.add_argument("--width", type=int, default=1088)
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    describe("cpu")
+    network = varifocal.create("vfnet", backbone="resnet50", num_classes=80, pretrained=False)
+    network.backbone.freeze(trained=True)
+    network.head.classify.weight.data *= 6  # so that some thousands of candidates pass the threshold
+    pixels = np.random.default_rng(0).integers(0, 256, (options.height, options.width, 3), np.uint8)
+    preprocessing = Preprocessing(max(pixels.shape), network.backbone.mean, network.backbone.std)
+    heading(
+        f"vfnet, ResNet-50, one {options.height}x{options.width} image", "Job", "Ours, s", "Usual parts, s", "Ratio"
+    )
+    time_training(network, pixels, preprocessing)
+    time_prediction(network, pixels, preprocessing)

@@ -63,4 +63,4 @@ def evaluate(x: Tensor, operands: Operands, options: Options, needs_grad: bool) 
     if options.reduction == "none":
         return Evaluated(torch.from_numpy(values), torch.from_numpy(grad))
     divisor = 1 if options.reduction == "sum" else max(values.size, 1)
-    return Evaluated(layout.scalar(values.sum() / divisor), torch.from_numpy(grad), divisor)
+    return Evaluated(layout.scalar(float(values.sum()) / divisor), torch.from_numpy(grad), divisor)

@@ -28,7 +28,7 @@ def _sort_keys(scores: ndarray) -> ndarray:
         size = bits & 0x7FFFFFFF
         rank = size if bits < 0 else -size
         if scores[i] != scores[i]:
-            rank = 0x7FFFFFFF
+            rank = np.int64(0x7FFFFFFF)
         keys[i] = rank << 32 | i
     return keys
 

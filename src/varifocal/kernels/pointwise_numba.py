@@ -47,7 +47,7 @@ def _read_dense(dense: ndarray, ignore_index: int, spare: ndarray) -> tuple[ndar
         ignored += skip
         faults += not (skip | in_range(dense[i], ONE))
         spare[i] = SKIPPED if skip else clamped(dense[i], ONE)
-    return spare[: dense.size], positives - ignored * (ignore > ZERO), ignored, faults
+    return spare[: dense.size], int(positives) - ignored * (ignore_index > 0), ignored, faults
 
 
 @cpu_inline

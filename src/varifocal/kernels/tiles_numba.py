@@ -179,8 +179,8 @@ def split_odds(
         line = np.uint64(column * tile.width)
         plane = tile.offset + column * tile.inner
         for i in range(plane, plane + tile.width, CACHE_LINE):
-            prefetch(logits, i + tile.width)
-            prefetch(grads, i)
+            prefetch(logits, i + tile.width)  # type: ignore[call-arg]
+            prefetch(grads, i)  # type: ignore[call-arg]
         for i in range(np.uint64(tile.width)):
             other = exp(x[line + i])
             odds[line + i] = other

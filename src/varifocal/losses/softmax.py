@@ -192,7 +192,8 @@ def _small_cross_entropy(
     if not math.isfinite(x.detach().sum().item()):
         return None
     try:
-        loss = torch._C._nn.cross_entropy_loss(x, labels, class_weight, _REDUCTION_CODES[reduction], ignore_index)
+        code = _REDUCTION_CODES[reduction]
+        loss = torch._C._nn.cross_entropy_loss(x, labels, class_weight, code, ignore_index)  # type: ignore[arg-type]
     except (LookupError, RuntimeError, TypeError, ValueError):  # fmt: skip
         return None
     if reduction == "mean" and math.isnan(loss.item()):

@@ -135,6 +135,7 @@ def _run(name: str, boxes: Tensor, *arguments: Any) -> Any:
 
 
 def _empty_indices(boxes: Tensor, scores: Tensor, idxs: Tensor | None, limit: int | None, *_: Any) -> Tensor:
+    count: int | torch.SymInt
     if not boxes.is_meta:
         count = torch.library.get_ctx().new_dynamic_size()
     elif limit is None:  # a meta tensor has a plain size, so it gets the largest possible
