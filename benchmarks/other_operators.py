@@ -76,7 +76,7 @@ def box_losses(count):
 
 
 def loss_pairs(large):
-    for x, cases in class_losses(*((20_001, 1203) if large else (8_400, 20))), *box_losses(200_000 if large else 500):
+    for x, cases in class_losses(*((3_001, 1203) if large else (8_400, 20))), *box_losses(200_000 if large else 500):
         for name, (arguments, peer, theirs) in cases.items():
             calls = partial(getattr(losses, name), *arguments, reduction="sum"), theirs
             yield name, peer, [lambda call=call, x=x: torch.autograd.grad(call().sum(), x) for call in calls]

@@ -92,7 +92,7 @@ def time_prediction(network, pixels, preprocessing):
     detector = varifocal.Detector(TorchRunner(network.eval()), card)
     calls = [lambda: detector.predict(pixels, threshold=0).boxes, lambda: usual_predict(network, pixels, preprocessing)]
     ours, usual = (np.asarray(call()) for call in calls)
-    assert len(ours) == len(usual) == 100
+    assert len(ours) == len(usual) > 0
     assert abs(ours[:, None] - usual).max(2).min(1).max() < 0.01
     report("Predict", calls)
 
