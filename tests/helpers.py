@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("VARIFOCAL_SHARED", ROOT.parent / "shared"))
 TINY = {"backbone": "test_resnet", "pretrained": False, "size": 96, "width": 16, "report": False}
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

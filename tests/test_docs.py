@@ -58,7 +58,7 @@ def test_the_prediction_examples(trained, tmp_path, monkeypatch):
     for _ in range(4):
         video.write(cv2.imread("photo.jpg"))
     video.release()
-    page = (ROOT / "docs/prediction.md").read_text("utf-8").partition("## Export")[0]
+    page = (ROOT / "docs/prediction.md").read_text("utf-8")
     *examples, tracking = re.findall(r"```python\n(.*?)```", page, re.S)
     exec("\n".join(examples), names := {})
     assert names["found"].names and names["found"].frame == 2

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from varifocal.data.conversion import convert
     from varifocal.data.loading import load_dataset
     from varifocal.detections import Detections
+    from varifocal.exporting.export import export
     from varifocal.inference.description import info
     from varifocal.inference.detector import Detector
-    from varifocal.inference.export import export
     from varifocal.inference.importing import import_checkpoint
     from varifocal.inference.loading import load
     from varifocal.inference.predict_files import predict
@@ -34,7 +34,7 @@ _HOMES = {
     "convert": "data.conversion",
     "create": "models.registry",
     "evaluate": "scoring",
-    "export": "inference.export",
+    "export": "exporting.export",
     "import_checkpoint": "inference.importing",
     "info": "inference.description",
     "load": "inference.loading",

@@ -183,9 +183,9 @@ def test_centernet_finds_the_best_peaks_of_all_its_many_classes():
     is_peak = maps == torch.nn.functional.max_pool2d(maps, 3, 1, 1)
     expected, best = maps[is_peak].topk(centernet.PEAKS)
     keypoints = centernet.Keypoints(maps.flatten(1).T[None], torch.zeros(1, 42, 2), torch.zeros(1, 42))
-    found, places = centernet._peaks(keypoints, 0, 6, 7, centernet.PEAKS), is_peak.nonzero()[best]
-    assert torch.equal(found.scores, expected.sigmoid()) and torch.equal(found.labels, places[:, 0])
-    assert torch.equal(found.points, places[:, [2, 1]].float() * centernet.STRIDE)
+    found, places = centernet._peaks(keypoints, 6, 7, centernet.PEAKS), is_peak.nonzero()[best]
+    assert torch.equal(found.scores[0], expected.sigmoid()) and torch.equal(found.labels[0], places[:, 0])
+    assert torch.equal(found.points[0], places[:, [2, 1]].float() * centernet.STRIDE)
 
 
 @pytest.mark.parametrize("backbone", ["levit_128s", "inception_v3"])  # one image size; maps off the strides' grid

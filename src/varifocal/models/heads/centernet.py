@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from varifocal import boxes
 from varifocal.assign import Truth
@@ -47,8 +46,8 @@ class HeadOutputs(NamedTuple):
 
 
 class Peaks(NamedTuple):
-    points: Tensor
-    scores: Tensor
+    points: Tensor  # [B, K, 2]
+    scores: Tensor  # [B, K]; 0 marks padding
     labels: Tensor
     embeddings: Tensor
 
@@ -120,52 +119,72 @@ class CenterNetHead(DenseHead):
         }
 
     def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
-        batch_size, _, height, width = raw.grid.maps[0].shape
-        per_image = []
-        for image in range(batch_size):
-            first, last, centres = (_peaks(keypoints, image, height, width, per_level) for keypoints in raw.keypoints)
-            per_image.append(_triplets(first, last, centres, per_level))
-        found, scores, labels = (pad_sequence(list(column), batch_first=True) for column in zip(*per_image))
-        return Predictions(found, scores, labels)
+        _, _, height, width = raw.grid.maps[0].shape
+        first, last, centres = (_peaks(keypoints, height, width, per_level) for keypoints in raw.keypoints)
+        return _triplets(first, last, centres, per_level)
 
 
-def _peaks(keypoints: Keypoints, image: int, height: int, width: int, top_k: int) -> Peaks:
+def _peaks(keypoints: Keypoints, height: int, width: int, top_k: int) -> Peaks:
     # Each class's highest value is a peak, so only the best classes can have one of the best peaks.
-    class_maxima = keypoints.logits[image].amax(0)
-    classes = class_maxima.topk(_peak_count(class_maxima, top_k)).indices.sort().values
-    maps = keypoints.logits[image].index_select(1, classes).view(1, height, width, -1)
+    class_maxima = keypoints.logits.amax(1)
+    classes = class_maxima.topk(_peak_count(class_maxima, top_k)).indices
+    num_classes = classes.shape[1]
+    maps = keypoints.logits.gather(2, classes[:, None].expand(-1, height * width, -1))
+    maps = maps.view(-1, height, width, num_classes)
     highest = functional.max_pool2d(maps.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1)  # channels-last is faster
-    maxima = maps.masked_fill(maps < highest, -torch.inf).flatten()
+    maxima = maps.masked_fill(maps < highest, -torch.inf).flatten(1)
 
     logits, best = maxima.topk(_peak_count(maxima, top_k))
-    cells = best // len(classes)
-    corners = torch.stack([cells % width, cells // width], 1)
-    points = (corners + keypoints.offsets[image, cells]) * STRIDE
-    return Peaks(points, logits.sigmoid(), classes[best % len(classes)], keypoints.embeddings[image, cells])
+    ranks = torch.arange(best.shape[1], device=best.device)
+    is_wanted = (ranks < PEAKS) | (logits > prior_bias(CONFIDENT_PEAK))
+    cells = best // num_classes
+    rows = cells // width
+    corners = torch.stack([cells - rows * width, rows], 2)
+    points = (corners + _pick(keypoints.offsets, cells)) * STRIDE
+    labels = classes.gather(1, best - cells * num_classes)
+    return Peaks(points, logits.sigmoid() * is_wanted, labels, keypoints.embeddings.gather(1, cells))
 
 
 def _peak_count(logits: Tensor, top_k: int) -> int:
-    confident = int((logits > prior_bias(CONFIDENT_PEAK)).count_nonzero())
-    return min(max(PEAKS, min(confident, top_k)), len(logits))
+    """Enough for each image of [B, N] `logits`. A graph must be ready for any crowd."""
+    count = top_k
+    if not torch.compiler.is_exporting():
+        confident = (logits > prior_bias(CONFIDENT_PEAK)).count_nonzero(1)
+        count = min(int(confident.max()), top_k)
+    return torch.sym_min(max(PEAKS, count), logits.shape[1])
 
 
-def _triplets(first: Peaks, last: Peaks, centres: Peaks, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The boxes, scores and labels of the pairs of corners that have a centre in their middle."""
-    paired = first.labels[:, None] == last.labels
-    paired &= (first.points[:, None] < last.points).all(-1)
-    paired &= (first.embeddings[:, None] - last.embeddings).abs() <= MAX_EMBEDDING_GAP
-    firsts, lasts = paired.nonzero().T
-    corner_scores, best = (first.scores[firsts] + last.scores[lasts]).topk(min(top_k, len(firsts)))
-    found = torch.cat([first.points[firsts[best]], last.points[lasts[best]]], 1)
-    labels = first.labels[firsts[best]]
+def _triplets(first: Peaks, last: Peaks, centres: Peaks, top_k: int) -> Predictions:
+    """The pairs of corners that have a centre in their middle. The others score 0."""
+    paired = first.labels[:, :, None] == last.labels[:, None]
+    paired = paired & (first.scores[:, :, None] > 0) & (last.scores[:, None] > 0)
+    for axis in range(2):
+        paired = paired & (first.points[:, :, None, axis] < last.points[:, None, :, axis])
+    paired = paired & ((first.embeddings[:, :, None] - last.embeddings[:, None]).abs() <= MAX_EMBEDDING_GAP)
+    pair_scores = ((first.scores[:, :, None] + last.scores[:, None]) * paired).flatten(1)
+    corner_scores, best = pair_scores.topk(torch.sym_min(top_k, pair_scores.shape[1]))
+    firsts = best // last.scores.shape[1]
+    lasts = best - firsts * last.scores.shape[1]
+    top_left = _pick(first.points, firsts)
+    bottom_right = _pick(last.points, lasts)
+    labels = first.labels.gather(1, firsts)
 
     # The middle is a fifth of a large box's side, and a third of a small one's.
-    half_middle = boxes.sizes(found) / torch.where(boxes.area(found) > LARGE_AREA, 10, 6)[:, None]
-    middle = boxes.distance2bbox(boxes.centres(found), half_middle.repeat(1, 2))
-    confirms = inside(centres.points, middle) & (labels[:, None] == centres.labels)
-    scores = (corner_scores + (confirms * centres.scores).amax(1)) / 3
-    confirmed = confirms.any(1)
-    return found[confirmed], scores[confirmed], labels[confirmed]
+    sizes = bottom_right - top_left
+    half_middle = torch.where(sizes[..., :1] * sizes[..., 1:] > LARGE_AREA, sizes / 10, sizes / 6)
+    middle = (top_left + bottom_right) / 2
+    confirms = labels[:, :, None] == centres.labels[:, None]
+    for axis in range(2):
+        distances = (centres.points[:, None, :, axis] - middle[:, :, None, axis]).abs()
+        confirms = confirms & (distances < half_middle[:, :, None, axis])
+    centre_scores = (confirms * centres.scores[:, None]).amax(2)
+    is_triplet = (corner_scores > 0) & (centre_scores > 0)
+    return Predictions(torch.cat([top_left, bottom_right], 2), is_triplet * (corner_scores + centre_scores) / 3, labels)
+
+
+def _pick(points: Tensor, indices: Tensor) -> Tensor:
+    """[B, K, 2], of `points` [B, N, 2] at `indices` [B, K]."""
+    return points.gather(1, indices[..., None].expand(-1, -1, 2))
 
 
 def _radii(sizes: Tensor, overlap: float = 0.7) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 ROWS = 2  # the axes of [B, C, H, W]
 COLUMNS = 3
+MAX_DOUBLINGS = 11  # for 2,048 cells, which is the largest image
 
 
 def conv_bn(inputs: int, outputs: int, kernel: int = 3, *, relu: bool = True) -> nn.Sequential:
@@ -16,6 +17,8 @@ def conv_bn(inputs: int, outputs: int, kernel: int = 3, *, relu: bool = True) ->
 
 def running_max(features: Tensor, axis: int, from_end: bool) -> Tensor:
     """The maximum over each cell and all before it along `axis`, or all after it."""
+    if torch.compiler.is_exporting():
+        return _running_max_by_doubling(features, axis, from_end)
     # One operation per line of cells is several times faster on the CPU than `cummax`.
     with torch.no_grad():
         lines = features.movedim(axis, 0).contiguous(memory_format=torch.contiguous_format)
@@ -30,6 +33,21 @@ def running_max(features: Tensor, axis: int, from_end: bool) -> Tensor:
             where = torch.where(lines[index] >= best, indices[index], where, out=source[index])
             best = torch.maximum(best, lines[index])
     return features.gather(axis, source.movedim(0, axis))
+
+
+def _running_max_by_doubling(features: Tensor, axis: int, from_end: bool) -> Tensor:
+    """ONNX has no running maximum. Each step doubles the run of cells covered, so a fixed few serve any size."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it loads SymPy
+
+    lines = features.movedim(axis, 0)
+    length = lines.shape[0]
+    indices = torch.arange(length, device=lines.device)
+    for step in range(MAX_DOUBLINGS):
+        if statically_known_true(2**step >= length):
+            break
+        shift = 2**step if from_end else -(2**step)
+        lines = torch.maximum(lines, lines.index_select(0, (indices + shift).clamp(0, length - 1)))
+    return lines.movedim(0, axis)
 
 
 class _Merge(nn.Module):

@@ -1,0 +1,95 @@
+"""The programs in the manual, as written, against PyTorch."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+from helpers import ROOT
+
+import varifocal
+
+# Those of TensorRT 10.15's list that a detector may need.
+TENSORRT_OPERATORS = """Add Cast Clip Concat Conv Div Equal Exp Expand Flatten Floor Gather GatherElements GatherND
+Gemm Greater Identity LayerNormalization MatMul Max MaxPool Min Mod Mul Neg NonMaxSuppression Pad ReduceMin ReduceSum
+Relu Reshape Resize ScatterND Sigmoid Slice Split Squeeze Sub TopK Transpose Unsqueeze Where"""
+
+NODE_PROGRAM = """
+import { readFileSync } from "node:fs";
+import { load } from "./detect.mjs";
+const detect = await load(readFileSync("model.onnx"), JSON.parse(readFileSync("model.json")));
+console.log(JSON.stringify(await detect({ data: readFileSync("photo.rgba"), width: 192, height: 120 })));
+"""
+
+
+def program(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / f"docs/export-{page}.md").read_text("utf-8"), re.S)[1]
+
+
+@pytest.fixture
+def expected(trained, tmp_path, monkeypatch):
+    """What PyTorch finds in photo.jpg, which needs both resizing and padding."""
+    monkeypatch.chdir(tmp_path)
+    photo = cv2.imread(trained / "data/images/val/0001.jpg")[:120]
+    cv2.imwrite("photo.jpg", cv2.resize(photo, (288, 180)))
+    return varifocal.load(trained).predict("photo.jpg")
+
+
+def copy_here(model):
+    shutil.copy(model, ".")
+    shutil.copy(model.with_suffix(".json"), ".")
+
+
+def assert_same(rows, expected):
+    assert [row[0] for row in rows] == expected.names != []
+    np.testing.assert_allclose([row[1] for row in rows], expected.scores, atol=1e-4)
+    np.testing.assert_allclose([row[2:] for row in rows], expected.boxes, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("page", "file"),
+    [("onnxruntime", "any_size"), ("onnxruntime", "static"), ("openvino", "static"), ("opencv", "static")],
+)
+def test_in_python(request, monkeypatch, expected, page, file):
+    if page == "openvino":
+        monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+        pytest.importorskip("openvino")
+    copy_here(request.getfixturevalue(file))
+    rows = []
+    exec(program(page, "python"), {"print": lambda *row: rows.append(row)})
+    assert_same(rows, expected)
+
+
+def test_in_node(static, expected, tmp_path):
+    if not shutil.which("node") or not (ROOT / "node_modules/onnxruntime-web").is_dir():
+        pytest.skip("needs Node.js and `npm install --no-save onnxruntime-web`")
+    copy_here(static)
+    (tmp_path / "node_modules").symlink_to(ROOT / "node_modules")
+    (tmp_path / "detect.mjs").write_text(program("browser", "js"))
+    cv2.cvtColor(cv2.resize(cv2.imread("photo.jpg"), (192, 120)), cv2.COLOR_BGR2RGBA).tofile("photo.rgba")
+    printed = subprocess.check_output(["node", "--input-type=module", "-e", NODE_PROGRAM], timeout=120)
+    rows = [(each["name"], each["score"], *np.multiply(each["box"], 1.5)) for each in json.loads(printed)]
+    assert_same(rows, expected)
+
+
+def test_no_coordinate_reaches_a_layer_that_openvino_may_run_in_bfloat16(static):
+    """It lowers the precision of matrix products and of all before them. Points come from large constants."""
+    graph = onnx.load(static).graph
+    lowered = set()
+    for node in reversed(graph.node):
+        if node.op_type in ("Conv", "Gemm", "MatMul") or lowered.intersection(node.output):
+            lowered.update(node.input)
+    floats = [each for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT and each.name != "mean"]
+    points = [each.name for each in floats if onnx.numpy_helper.to_array(each).max() > 100]
+    assert len(points) > 1 and lowered.isdisjoint(points)
+
+
+def test_the_operators_are_on_tensorrts_list(static):
+    nodes = onnx.load(static).graph.node
+    assert {node.op_type for node in nodes} <= set(TENSORRT_OPERATORS.split())
+    assert all(each.i for node in nodes for each in node.attribute if each.name == "sorted")
