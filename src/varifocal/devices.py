@@ -55,12 +55,13 @@ def best_precision(device: torch.device) -> str:
 
 def free_memory(device: torch.device) -> int | None:
     """The bytes of a GPU that this process could fill, or None if its driver does not tell."""
-    try:
-        free, _ = torch.accelerator.get_memory_info(device)
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    except RuntimeError, ValueError:
-        return None
-    return free + cached
+    with suppress(RuntimeError, AssertionError, AttributeError):
+        if device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(device)
+            return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if device.type == "mps":
+            return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return None
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ from varifocal.data.holdout import TrainingSplits
 from varifocal.data.images import fit_levels
 from varifocal.data.sizing import suitable_size
 from varifocal.data.symmetry import Choice, Symmetries
+from varifocal.devices import best_precision, free_memory
 from varifocal.evaluation.scored import detection_limit
 from varifocal.inference.card import CANDIDATES_PER_OBJECT, Card
 from varifocal.inference.detector import Detector
@@ -22,6 +23,7 @@ from varifocal.models import registry
 from varifocal.models.contract import Architecture, DetectionModel, RunFacts, check_is_model
 from varifocal.records import Dataset, Split
 from varifocal.training.fine_tuning import carry_over
+from varifocal.training.memory import images_that_fit
 from varifocal.training.optimizers import BASE_BATCH_SIZE, BASE_RATES, scaled_rate
 from varifocal.training.processes import Processes
 from varifocal.training.run_folder import Plan, describe
@@ -146,8 +148,12 @@ def _settings(
 
     size = chosen.size or suitable_size(train, chosen.detail)
     crop = chosen.crop or _crop(size, processes)
-    per_pass = _images_per_pass(crop if chosen.augment else size, len(train), processes)
-    batch_size = chosen.batch_size or per_pass * processes.world_size * chosen.accumulate
+    batch_size = chosen.batch_size
+    if not batch_size:
+        side = crop if chosen.augment else size
+        per_pass = _images_per_pass(side, len(train), processes)
+        per_pass = _within_memory(per_pass, network, side, chosen.precision, processes)
+        batch_size = per_pass * processes.world_size * chosen.accumulate
     optimizer = chosen.optimizer or "adamw"
     lr = chosen.lr or scaled_rate(base_rate or BASE_RATES[optimizer], optimizer, batch_size / BASE_BATCH_SIZE)
     epochs = chosen.epochs
@@ -211,6 +217,18 @@ def _images_per_pass(side: int, num_images: int, processes: Processes) -> int:
     else:
         count = np.clip(round(7_000_000 / side**2), 4, 16)
     return max(2, min(int(count), num_images // processes.world_size))
+
+
+def _within_memory(wanted: int, network: DetectionModel, side: int, precision: str | None, processes: Processes) -> int:
+    """Fewer images, if the fullest of the GPUs has no room for those `wanted`."""
+    count = wanted
+    free_bytes = free_memory(processes.device)
+    if free_bytes is not None:
+        count = images_that_fit(network, side, precision or best_precision(processes.device), free_bytes)
+    count = max(2, min(wanted, *processes.all_gather(count)))
+    if count < wanted:
+        processes.say(f"the GPU has memory for only {count} images at a time; --accumulate gives larger batches")
+    return count
 
 
 def _card(

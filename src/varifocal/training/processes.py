@@ -1,6 +1,7 @@
 """The processes of a run: one, or as many as `torchrun` started."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,10 @@ from torch import distributed, nn
 
 from varifocal import console
 from varifocal.devices import choose_device
+
+TIMEOUT = timedelta(hours=1)  # the longest wait for another process, which may be reading a large data set
+# Gloo's errors have no class of their own.
+LOST_CONTACT = re.compile("Connection (closed|reset) by|Broken pipe|Timed out waiting|remote process exited")
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,17 @@ def init_distributed(device_name: str | None) -> Iterator[Processes]:
     if device.type == "cuda":
         backend = "nccl"
     if not was_started:
-        distributed.init_process_group(backend, timeout=timedelta(hours=1))
+        distributed.init_process_group(backend, timeout=TIMEOUT)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1x1 kernels, where it means nothing
             yield Processes(device, distributed.get_rank(), distributed.get_world_size())
+    except RuntimeError as error:
+        if not LOST_CONTACT.search(str(error)):
+            raise
+        raise ConnectionError(
+            "another process has stopped or cannot be reached; start them all again, with --resume"
+        ) from error
     finally:
         if not was_started:
             distributed.destroy_process_group()

@@ -13,6 +13,7 @@ from varifocal.devices import best_precision
 from varifocal.models.contract import DetectionModel
 from varifocal.training.batches import Batch
 from varifocal.training.ema import EMA
+from varifocal.training.muon import Muon
 from varifocal.training.optimizers import optimizers_for
 from varifocal.training.processes import Processes
 from varifocal.training.settings import Settings
@@ -47,7 +48,13 @@ class TrainState:
             self._loss = DistributedDataParallel(self._loss)
         self.ema = EMA(network, settings.average_over if settings.average else 0)
         self.optimizers = optimizers_for(network, settings)
-        self.use_precision(settings.precision or best_precision(self.device))  # anew, as a run may resume elsewhere
+        precision = best_precision(self.device)  # anew, as a run may resume elsewhere
+        if len(set(processes.all_gather(precision))) > 1:  # unlike devices must scale gradients and move weights alike
+            precision = "float32"
+            for optimizer in self.optimizers:
+                if isinstance(optimizer, Muon):
+                    optimizer.dtype = torch.float32
+        self.use_precision(settings.precision or precision)
 
     def use_precision(self, precision: str) -> None:
         self.precision = precision

@@ -101,6 +101,7 @@ def _train(
         splits = split_for_training(dataset)
         torch.manual_seed(Settings(**request.given).seed)
         plan, network = make_plan(request, dataset, splits, processes)
+        _check_processes_agree(plan, processes)
     else:
         tensors, checkpoint = saved
         history = checkpoint.history
@@ -132,6 +133,18 @@ def _train(
     if history.skipped_steps:
         processes.say(f"{history.skipped_steps} steps were skipped, as their loss was not finite")
     return history, splits
+
+
+def _check_processes_agree(plan: Plan, processes: Processes) -> None:
+    """Each machine has its own command and its own copy of the data. Unlike ones would hang, or learn nonsense."""
+    first, *others = processes.all_gather(plan.data | plan.settings.shareable())
+    for rank, other in enumerate(others, 1):
+        for name in dict.fromkeys(first | other):
+            if first.get(name) != other.get(name):
+                raise ValueError(
+                    f"all processes need the same data and settings, but they differ in {name}: "
+                    f"{first.get(name)} in process 0, and {other.get(name)} in process {rank}"
+                )
 
 
 def _check_batch_divides(settings: Settings, processes: Processes) -> None:

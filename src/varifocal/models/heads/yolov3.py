@@ -11,6 +11,7 @@ from torch.nn import functional
 from varifocal import boxes
 from varifocal.assign import BACKGROUND, IGNORED, Truth
 from varifocal.assign.matching import Matches, chunks, ignore_crowds, resolve_matches
+from varifocal.devices import upload
 from varifocal.losses import prior_bias, sigmoid_cross_entropy, sigmoid_focal_loss
 from varifocal.models.backbone import Backbone
 from varifocal.models.contract import ClassLayer, Diagnostics, Predictions
@@ -83,11 +84,12 @@ class YOLOv3Head(DenseHead):
     @torch.no_grad()
     def assign(self, outputs: HeadOutputs, truth: Truth) -> Tensor:
         """Each object takes the anchor of the most like shape, in the cell of its centre."""
-        anchor_sizes = truth.boxes.new_tensor(ANCHOR_SIZES).view(-1, 2)
-        strides = truth.boxes.new_tensor(self.strides)
-        level_sizes = truth.images.new_tensor(outputs.level_sizes)
+        device = truth.boxes.device
+        anchor_sizes = upload(torch.tensor(ANCHOR_SIZES, dtype=truth.boxes.dtype), device).view(-1, 2)
+        strides = upload(torch.tensor(self.strides), device)
+        level_sizes = upload(torch.tensor(outputs.level_sizes), device)
         level_starts = level_sizes.cumsum(0) - level_sizes
-        map_sizes = truth.images.new_tensor([[level.shape[3], level.shape[2]] for level in outputs.grid.maps])
+        map_sizes = upload(torch.tensor([[level.shape[3], level.shape[2]] for level in outputs.grid.maps]), device)
 
         def candidate_matches(chunk: slice) -> Matches:
             true_boxes = truth.boxes[chunk]
@@ -99,14 +101,16 @@ class YOLOv3Head(DenseHead):
             x, y = torch.minimum(cells.clamp(min=0), map_sizes[levels] - 1).T
             cell_indices = y * map_sizes[levels, 0] + x
             locations = level_starts[levels] + cell_indices * PER_CELL + best_anchors % PER_CELL
-            return Matches(torch.arange(len(true_boxes), device=true_boxes.device), locations, ious)
+            return Matches(torch.arange(len(true_boxes), device=device), locations, ious)
 
         matched = resolve_matches(candidate_matches, truth, len(outputs.priors))
-        for image, predicted in enumerate(_decode(outputs.priors, outputs.deltas)):
-            true_boxes = truth.boxes[truth.images == image]
-            for chunk in chunks(true_boxes, len(predicted)):
-                close = (boxes.iou(true_boxes[chunk, None], predicted) > IGNORE_IOU).any(0)
-                matched[image, close & (matched[image] == BACKGROUND)] = IGNORED
+        predicted = _decode(outputs.priors, outputs.deltas)
+        objects_near = torch.zeros_like(matched, dtype=torch.float32)
+        for chunk in chunks(truth.boxes, len(outputs.priors)):
+            images = truth.images[chunk]
+            ious = boxes.iou(truth.boxes[chunk, None], predicted.index_select(0, images))
+            objects_near.index_add_(0, images, (ious > IGNORE_IOU).float())
+        matched.masked_fill_((objects_near > 0) & (matched == BACKGROUND), IGNORED)
         cell_centres = outputs.priors[:, :2] + outputs.priors[:, 4:] / 2
         return ignore_crowds(matched, cell_centres, truth)
 
