@@ -1,7 +1,7 @@
 import cv2
 import numpy as np
 import pytest
-from helpers import batches_of, write
+from helpers import TINY, batches_of, write
 
 import varifocal
 from varifocal.data.symmetry import Symmetries
@@ -11,9 +11,9 @@ SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
 TRIANGLE = np.array([[0, -1], [1, 1], [-1, 1]])
 
 
-def draw_set(folder, outlines, *, size=(160, 120), turn=0.15, images=60):
+def draw_set(folder, outlines, *, size=(160, 120), turn=0.15, images=60, seed=0):
     """Four polygons to an image, in any colour, each turned by up to `turn` radians."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     (folder / "images").mkdir(parents=True)
     write(folder / "classes.txt", "\n".join(outlines))
     for image in range(images):
@@ -85,13 +85,9 @@ def test_real_sets(shared, name, flip_vertically):
 def test_by_default_mirror_images_are_told_apart_in_frames_that_were_never_square(tmp_path):
     """The set was stretched from 16:9, and the model is scored on such frames."""
     outlines = {"left": HOOK, "right": HOOK * [-1, 1]}
-    draw_set(tmp_path / "frames", outlines, size=(224, 126), images=12)
-    draw_set(tmp_path / "squares", outlines, size=(224, 126), images=100)
+    draw_set(tmp_path / "frames", outlines, size=(160, 90), images=12, seed=1)
+    draw_set(tmp_path / "squares", outlines, size=(160, 90))
     for path in (tmp_path / "squares/images").iterdir():
-        cv2.imwrite(str(path), cv2.resize(cv2.imread(str(path)), (160, 160)))
-    for path in (tmp_path / "frames/images").iterdir():  # those came first from the same generator
-        (tmp_path / "squares/images" / path.name).unlink()
-        (tmp_path / "squares/labels" / f"{path.stem}.txt").unlink()
-    options = {"backbone": "test_resnet", "pretrained": False, "report": False, "size": 160, "steps": 250}
-    detector = varifocal.train(tmp_path / "squares", out=tmp_path / "run", **options)
+        cv2.imwrite(str(path), cv2.resize(cv2.imread(str(path)), (96, 96)))
+    detector = varifocal.train(tmp_path / "squares", out=tmp_path / "run", steps=200, batch_size=4, **TINY)
     assert varifocal.evaluate(detector, tmp_path / "frames")["AP50"] > 0.9

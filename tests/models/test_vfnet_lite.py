@@ -1,7 +1,12 @@
+import numpy as np
 import pytest
 import torch
 from helpers import assert_near
 
+import varifocal
+from varifocal import boxes
+from varifocal.assign import Truth
+from varifocal.models.heads import vfnet_lite
 from varifocal.models.heads.star_sampling import cells_of, sample_stars
 from varifocal.ops import star_conv2d
 
@@ -24,3 +29,39 @@ def test_sampled_stars_are_those_of_the_star_convolution(farthest):
     grads = (torch.autograd.grad(result.square().sum(), maps) for result in (actual, expected))
     for ours, theirs in zip(*grads):
         assert_near(ours, theirs, 1e-5)
+
+
+def dots(cells, share, rng):
+    """A square image with a small bright object in that share of its 16 px cells."""
+    pixels = rng.integers(0, 60, (16 * cells, 16 * cells, 3), np.uint8)
+    corners = 16 * np.argwhere(rng.random((cells, cells)) < share)
+    corners += rng.integers(1, 6, corners.shape)
+    for left, top in corners:
+        pixels[top : top + 10, left : left + 10] = 230
+    return pixels, torch.from_numpy(np.hstack([corners, corners + 10])).float()
+
+
+def test_a_thousand_small_objects_all_pass_the_gate(monkeypatch):
+    rng = np.random.default_rng(0)
+    network = varifocal.create(num_classes=1, backbone="test_resnet", pretrained=False, width=16)
+    network.mean = (128,) * 3
+    network.std = (64,) * 3
+    optimizer = torch.optim.Adam(network.parameters(), 4e-3, fused=True)
+    for step in range(120):
+        pixels, true_boxes = zip(*(dots(4, share, rng) for share in (0.3, 0.6, 1, 1)))
+        images = (torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) - 128.0) / 64
+        optimizer.zero_grad()
+        sum(network.loss(images, Truth.of(true_boxes, [each[:, 0] * 0 for each in true_boxes])).values()).backward()
+        optimizer.param_groups[0]["lr"] = 4e-3 * min(1, (120 - step) / 60)
+        optimizer.step()
+
+    pixels, true_boxes = dots(32, 0.97, rng)
+    detector = varifocal.Detector.from_network(network, ["dot"], 512)
+
+    def recall():
+        found = torch.from_numpy(detector.predict(pixels, threshold=0.3, max_detections=2000).boxes)
+        return (boxes.iou(true_boxes[:, None], found).amax(1) > 0.5).float().mean()
+
+    gated = recall()
+    monkeypatch.setattr(vfnet_lite, "GATE_SHARE", 1)
+    assert len(true_boxes) > 980 and gated >= recall() > 0.95

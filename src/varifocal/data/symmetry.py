@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import permutations
 from typing import NamedTuple
 
 import cv2
@@ -32,7 +33,7 @@ MAX_UPRIGHT = 0.56  # the share of unflipped neighbours that still means no pref
 MIN_OBJECTS_FOR_NO_UP = 100
 MIN_SQUARE_SHARE = 0.9  # of the images, for a set that a tool may have stretched
 WIDEST_FRAME = 1.9  # a little past 16:9
-MIN_CONFUSION = 0.3  # the share of each other's neighbours, both ways summed, for two classes that look alike
+MAX_ALIKE_DISTANCE = 0.25  # between two classes' mean HOGs; a circle and an ellipse are 0.1 apart, and a square 0.5
 MIN_OBJECTS_FOR_ASPECT = 10
 
 type _Patch = tuple[ndarray, int, int, float]  # one row of `Patches`
@@ -209,18 +210,16 @@ def _have_a_top(patches: Patches) -> bool:
 
 def _classes_told_by_aspect(objects: Patches) -> tuple[int, int] | None:
     """Two classes, such as squares and oblongs, that look alike once resized and differ clearly before."""
-    present, labels, counts = np.unique(objects.labels, return_inverse=True, return_counts=True)
-    if len(present) < 2 or len(labels) <= NEIGHBOURS:
+    present, counts = np.unique(objects.labels, return_counts=True)
+    common = present[counts >= MIN_OBJECTS_FOR_ASPECT].tolist()
+    if len(common) < 2:
         return None
-    neighbours, _ = _neighbours(objects, _shape, axis=2)
-    votes = np.zeros((len(present), len(present)))
-    np.add.at(votes, (labels[:, None], labels[neighbours]), 1)
-    shares = votes / (NEIGHBOURS * counts[:, None])
-    look_alike = (shares + shares.T >= MIN_CONFUSION) & (np.minimum.outer(counts, counts) >= MIN_OBJECTS_FOR_ASPECT)
-    for first, second in np.argwhere(np.triu(look_alike, 1)):
-        # Without their sign, since an oblong may stand or lie.
-        pair = [abs(objects.log_aspects[labels == label]) for label in (first, second)]
-        rounder, longer = sorted(pair, key=np.median)
-        if np.quantile(rounder, 0.9) < np.quantile(longer, 0.1):
-            return int(present[first]), int(present[second])
+    shapes = _shape(objects.pixels)
+    mean_shapes = {label: shapes[objects.labels == label].mean(0) for label in common}
+    elongations = abs(objects.log_aspects)  # an oblong may stand or lie
+    ranges = {label: np.quantile(elongations[objects.labels == label], [0.1, 0.9]) for label in common}
+    for rounder, longer in permutations(common, 2):
+        look_alike = np.linalg.norm(mean_shapes[rounder] - mean_shapes[longer]) < MAX_ALIKE_DISTANCE
+        if look_alike and ranges[rounder][1] < ranges[longer][0]:
+            return rounder, longer
     return None
