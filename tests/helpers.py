@@ -65,7 +65,7 @@ def batches_of(split, size, transform=None, **settings):
     from varifocal.training.settings import Settings
 
     labels = range(split.labels.max() + 1)
-    preprocessing = Preprocessing(size, (0,) * 3, (255,) * 3)
+    preprocessing = Preprocessing(size, (0,) * 3, (255,) * 3, stretch=settings.get("stretch", False))
     card = Card([*map(str, labels)], [*labels], preprocessing, Suppression("greedy", 0.5, 0.05))
     return Batches(split, card, Settings(**settings), transform)
 

@@ -4,6 +4,7 @@ import pytest
 from helpers import TINY, batches_of, write
 
 import varifocal
+from varifocal.data.stretching import choose_stretch
 from varifocal.data.symmetry import Symmetries
 
 HOOK = np.array([[-1, -1], [-0.3, -1], [-0.3, 0.3], [1, 0.3], [1, 1], [-1, 1]])
@@ -33,6 +34,11 @@ def draw_set(folder, outlines, *, size=(160, 120), turn=0.15, images=60, seed=0)
     return varifocal.load_dataset(folder)
 
 
+def resize_images(folder, size):
+    for path in (folder / "images").iterdir():
+        cv2.imwrite(str(path), cv2.resize(cv2.imread(str(path)), size))
+
+
 def symmetries_of(dataset):
     (split,) = dataset.splits.values()
     return Symmetries(split, dataset.classes, None, 160)
@@ -54,25 +60,41 @@ def test_flips_follow_the_objects(tmp_path, outlines, turn, flip, flip_verticall
 
 
 @pytest.mark.parametrize(
-    ("outlines", "size", "squeezes"),
+    ("drawn", "saved", "name", "stretches"),
     [
-        ({"hook": HOOK, "triangle": TRIANGLE}, (128, 128), True),
-        ({"hook": HOOK, "triangle": TRIANGLE}, (160, 120), False),
-        ({"square": SQUARE, "oblong": SQUARE * [1, 0.6]}, (128, 128), False),
+        ((160, 90), (128, 128), "{}", True),
+        ((90, 160), (128, 128), "{}", True),
+        ((128, 128), (128, 128), "{}", False),
+        ((160, 90), (160, 90), "{}", False),
+        ((136, 128), (128, 128), "{}_jpg.rf." + 32 * "a", True),
     ],
 )
-def test_square_sets_are_squeezed_unless_proportions_are_the_class(tmp_path, outlines, size, squeezes):
-    assert (symmetries_of(draw_set(tmp_path, outlines, size=size)).squeeze().value > 1) == squeezes
+def test_only_a_stretched_set_stretches(tmp_path, drawn, saved, name, stretches):
+    draw_set(tmp_path, {"hook": HOOK, "triangle": TRIANGLE}, size=drawn, images=12)
+    resize_images(tmp_path, saved)
+    for path in list(tmp_path.glob("*/*")):
+        path.rename(path.with_stem(name.format(path.stem)))
+    (split,) = varifocal.load_dataset(tmp_path).splits.values()
+    assert choose_stretch(split, None).value == stretches
 
 
-def test_squeezed_boxes_stay_on_their_objects(tmp_path):
-    (split,) = draw_set(tmp_path, {"square": SQUARE}, size=(128, 128), turn=0, images=8).splits.values()
-    batch = batches_of(split, 128, batch_size=16, crop=128, zoom=1, squeeze=1.9).get(0, range(16))
+def test_a_set_that_was_padded_to_squares_is_not_stretched(tmp_path):
+    (split,) = draw_set(tmp_path, {"hook": HOOK}, size=(128, 128), images=8).splits.values()
+    for path in (tmp_path / "images").iterdir():
+        pixels = cv2.imread(str(path))
+        pixels[:16] = pixels[-16:] = 114
+        cv2.imwrite(str(path), pixels)
+    assert choose_stretch(split, None) == (False, "the images were padded to squares")
+
+
+def test_stretched_boxes_stay_on_their_objects(tmp_path):
+    (split,) = draw_set(tmp_path, {"square": SQUARE}, size=(160, 120), turn=0, images=8).splits.values()
+    batch = batches_of(split, 160, batch_size=24, crop=160, zoom=1, stretch=True).get(0, range(24))
     sides = batch.truth.boxes[:, 2:] - batch.truth.boxes[:, :2]
     aspects = sides[:, 0] / sides[:, 1]
-    assert aspects.max() > 1.5 and aspects.min() < 0.8 and (abs(aspects - 1) < 0.1).any()
+    assert (aspects - 0.75).abs().max() < 0.05
     for image, (left, top, right, bottom) in zip(batch.truth.images, batch.truth.boxes.round().int()):
-        assert batch.pixels[image, top + 1 : bottom - 1, left + 1 : right - 1].min() >= 100
+        assert batch.pixels[image, top + 2 : bottom - 2, left + 2 : right - 2].min() >= 100
 
 
 @pytest.mark.parametrize(("name", "flip_vertically"), [("bccd", True), ("chess", False)])
@@ -87,7 +109,6 @@ def test_by_default_mirror_images_are_told_apart_in_frames_that_were_never_squar
     outlines = {"left": HOOK, "right": HOOK * [-1, 1]}
     draw_set(tmp_path / "frames", outlines, size=(160, 90), images=12, seed=1)
     draw_set(tmp_path / "squares", outlines, size=(160, 90))
-    for path in (tmp_path / "squares/images").iterdir():
-        cv2.imwrite(str(path), cv2.resize(cv2.imread(str(path)), (96, 96)))
+    resize_images(tmp_path / "squares", (96, 96))
     detector = varifocal.train(tmp_path / "squares", out=tmp_path / "run", steps=200, batch_size=4, **TINY)
-    assert varifocal.evaluate(detector, tmp_path / "frames")["AP50"] > 0.9
+    assert varifocal.evaluate(detector, tmp_path / "frames")["AP"] > 0.7

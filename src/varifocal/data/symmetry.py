@@ -1,4 +1,4 @@
-"""Which flips and squeezes a data set allows, judged by what its objects look like.
+"""Whether a data set may be flipped, judged by what its objects look like.
 
 Each sampled object finds its nearest neighbours among the others and their flipped copies. If those of one class are
 flipped objects of another, and the reverse, flipping would teach wrong labels.
@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import permutations
 from typing import NamedTuple
 
 import cv2
@@ -31,16 +30,10 @@ MIN_SWAP = 0.25  # how fully two classes must turn into each other, from 0 to 1,
 MIN_SIGMAS = 3.0  # and by how many standard errors
 MAX_UPRIGHT = 0.56  # the share of unflipped neighbours that still means no preference; chance is a half
 MIN_OBJECTS_FOR_NO_UP = 100
-MIN_SQUARE_SHARE = 0.9  # of the images, for a set that a tool may have stretched
-WIDEST_FRAME = 1.9  # a little past 16:9
-MAX_ALIKE_DISTANCE = 0.25  # between two classes' mean HOGs; a circle and an ellipse are 0.1 apart, and a square 0.5
-MIN_OBJECTS_FOR_ASPECT = 10
-
-type _Patch = tuple[ndarray, int, int, float]  # one row of `Patches`
 
 
-class Choice[T](NamedTuple):
-    value: T
+class Choice(NamedTuple):
+    value: bool
     reason: str
 
 
@@ -48,7 +41,6 @@ class Patches(NamedTuple):
     pixels: ndarray  # [n, SIDE, SIDE, 3], float32
     labels: ndarray  # [n]
     groups: ndarray  # [n]: of near-copies, for the image that each comes from
-    log_aspects: ndarray  # [n]: width over height, before resizing
 
 
 class Symmetries:
@@ -59,13 +51,13 @@ class Symmetries:
         self.classes = classes
         self._patches = cache(partial(_sample, split, levels, size))
 
-    def flip(self) -> Choice[bool]:
+    def flip(self) -> Choice:
         objects, _ = self._patches()
         if pair := _swapped_classes(objects, axis=2):
             return Choice(False, f"{self._names(pair)} are each other's mirror image")
         return Choice(True, "no class is another's mirror image")
 
-    def flip_vertically(self) -> Choice[bool]:
+    def flip_vertically(self) -> Choice:
         objects, scenes = self._patches()
         if pair := _swapped_classes(objects, axis=1):
             return Choice(False, f"{self._names(pair)} are each other upside down")
@@ -74,16 +66,6 @@ class Symmetries:
         if _have_a_top(objects) or _have_a_top(scenes):
             return Choice(False, "the images have a top and a bottom")
         return Choice(True, "the images look the same upside down")
-
-    def squeeze(self) -> Choice[float]:
-        """Nothing in a square image says whether it was stretched, so the model must learn both."""
-        widths, heights = self.split.sizes.T
-        if (widths == heights).mean() < MIN_SQUARE_SHARE:
-            return Choice(1.0, "the images are not all square")
-        objects, _ = self._patches()
-        if pair := _classes_told_by_aspect(objects):
-            return Choice(1.0, f"{self._names(pair)} differ only in their proportions")
-        return Choice(WIDEST_FRAME, "the images are square, and may have been stretched")
 
     def _names(self, pair: tuple[int, int]) -> str:
         return " and ".join(repr(self.classes[label]) for label in pair)
@@ -103,9 +85,9 @@ def _sample(split: Split, levels: Levels | None, size: int) -> tuple[Patches, Pa
         with suppress(DataError):  # it is reported when training meets it
             pixels = read_image(split.paths[image], levels, long_side=size).pixels
             scale = np.tile(np.divide(pixels.shape[1::-1], split.sizes[image]), 2)
-            scenes.append(_patch(pixels, 0, group))
+            scenes.append((_square(pixels), 0, group))
             for row in rows[row_images == image]:
-                objects.append(_patch(_cut_out(pixels, split.boxes[row] * scale), split.labels[row], group))
+                objects.append((_square(_cut_out(pixels, split.boxes[row] * scale)), split.labels[row], group))
     return _stacked(objects), _stacked(scenes)
 
 
@@ -129,15 +111,14 @@ def _cut_out(pixels: ndarray, box: ndarray) -> ndarray:
     return cv2.getRectSubPix(pixels, size.tolist(), centre.tolist())
 
 
-def _patch(pixels: ndarray, label: int, group: int) -> _Patch:
-    height, width = pixels.shape[:2]
-    return cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA), label, group, math.log(width / height)
+def _square(pixels: ndarray) -> ndarray:
+    return cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
 
 
-def _stacked(patches: list[_Patch]) -> Patches:
-    pixels, labels, groups, log_aspects = ([patch[field] for patch in patches] for field in range(4))
-    squares = np.array(pixels, np.float32).reshape(-1, SIDE, SIDE, 3)
-    return Patches(squares, np.array(labels, np.int64), np.array(groups, np.int64), np.array(log_aspects))
+def _stacked(patches: list[tuple[ndarray, int, int]]) -> Patches:
+    pixels = np.array([patch[0] for patch in patches], np.float32).reshape(-1, SIDE, SIDE, 3)
+    labels, groups = np.array([patch[1:] for patch in patches], np.int64).reshape(-1, 2).T
+    return Patches(pixels, labels, groups)
 
 
 def _pooled(maps: ndarray) -> ndarray:
@@ -206,20 +187,3 @@ def _have_a_top(patches: Patches) -> bool:
     _, is_flipped = _neighbours(patches, _shape, axis=1)
     by_chance = 0.5 + 0.7 / math.sqrt(len(patches.labels))  # about two standard errors
     return 1 - is_flipped.mean() > max(MAX_UPRIGHT, by_chance)
-
-
-def _classes_told_by_aspect(objects: Patches) -> tuple[int, int] | None:
-    """Two classes, such as squares and oblongs, that look alike once resized and differ clearly before."""
-    present, counts = np.unique(objects.labels, return_counts=True)
-    common = present[counts >= MIN_OBJECTS_FOR_ASPECT].tolist()
-    if len(common) < 2:
-        return None
-    shapes = _shape(objects.pixels)
-    mean_shapes = {label: shapes[objects.labels == label].mean(0) for label in common}
-    elongations = abs(objects.log_aspects)  # an oblong may stand or lie
-    ranges = {label: np.quantile(elongations[objects.labels == label], [0.1, 0.9]) for label in common}
-    for rounder, longer in permutations(common, 2):
-        look_alike = np.linalg.norm(mean_shapes[rounder] - mean_shapes[longer]) < MAX_ALIKE_DISTANCE
-        if look_alike and ranges[rounder][1] < ranges[longer][0]:
-            return rounder, longer
-    return None

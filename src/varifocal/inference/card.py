@@ -27,6 +27,7 @@ class Preprocessing:
     short_side: int | None = None  # a second limit
     resize: Literal["halving", "mmdetection", "torchvision"] = "halving"
     levels: Levels | None = None
+    stretch: bool = False  # whether every image is first made square, as the training images were
 
     def __post_init__(self) -> None:
         for side in self.long_side, self.short_side:
@@ -38,6 +39,8 @@ class Preprocessing:
 
     def resized(self, size: tuple[int, int], within: tuple[int, int] | None = None) -> tuple[int, int]:
         """The width and height that the network sees. `within` replaces the limits, for a graph of fixed shape."""
+        if self.stretch:
+            size = max(size), max(size)
         scale = self.scale(size)
         if within is not None:
             scale = min(within[0] / size[0], within[1] / size[1])

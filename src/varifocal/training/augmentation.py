@@ -12,8 +12,6 @@ from varifocal.overlaps import areas
 from varifocal.training.sampling import Pick
 
 MIN_VISIBLE = 0.8  # an object cut down to less is neither taught nor punished
-SQUEEZED_SHARE = 0.5
-WIDE_SHARE = 0.7  # of those; cameras are mostly held level
 PLAIN_TONES = np.arange(256.0).repeat(3).reshape(256, 3)
 
 
@@ -36,17 +34,6 @@ def mirrored(example: Example, axis: int) -> Example:
     boxes = example.boxes.copy()
     boxes[:, [axis, axis + 2]] = example.size[axis] - boxes[:, [axis + 2, axis]]
     return example._replace(pixels=cv2.flip(example.pixels, 1 - axis), boxes=boxes)
-
-
-def squeezed(example: Example, most: float, rng: np.random.Generator) -> Example:
-    """At times, as a square image would have been before it was stretched from a wide or a tall frame."""
-    if rng.random() >= SQUEEZED_SHARE:
-        return example
-    axis = int(rng.random() < WIDE_SHARE)
-    size = list(example.size)
-    size[axis] = max(1, round(size[axis] / most ** rng.uniform(0.3, 1)))
-    boxes = example.boxes * np.tile(np.divide(size, example.size), 2)
-    return example._replace(size=(size[0], size[1]), boxes=boxes)
 
 
 def cropped(example: Example, canvas: tuple[int, int], pick: Pick) -> Example:

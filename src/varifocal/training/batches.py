@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -69,6 +70,8 @@ class Batch(NamedTuple):
 class Batches:
     def __init__(self, split: Split, card: Card, settings: Settings, transform: Transform | None = None) -> None:
         assert settings.batch_size
+        if card.preprocessing.stretch:
+            split = _as_squares(split)
         self.split = split
         self.settings = settings
         self.transform = transform
@@ -123,8 +126,6 @@ class Batches:
                 example = augmentation.mirrored(example, axis)
         if canvas is None:
             return augmentation.scaled(example, self.preprocessing.resized(example.size))  # just as in prediction
-        if self.settings.squeeze and self.settings.squeeze > 1:
-            example = augmentation.squeezed(example, self.settings.squeeze, pick.rng)
         return augmentation.cropped(example, canvas, pick)
 
     def _read(self, pick: Pick) -> tuple[Pick, Example]:
@@ -155,6 +156,13 @@ class Batches:
             return pixels
         height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
         return resized(pixels, (width, height))
+
+
+def _as_squares(split: Split) -> Split:
+    """Only the frames and boxes change. Pixels follow when they are resized to their frame."""
+    squares = split.sizes.max(1, keepdims=True).repeat(2, 1)
+    factors = np.tile(squares / split.sizes, 2)[split.box_images()]
+    return replace(split, sizes=squares, boxes=split.boxes * factors)
 
 
 def collate(examples: Sequence[Example], tables: ndarray, paths: list[str]) -> Batch:

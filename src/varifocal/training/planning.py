@@ -12,6 +12,7 @@ import numpy as np
 from varifocal.data.holdout import TrainingSplits
 from varifocal.data.images import fit_levels
 from varifocal.data.sizing import suitable_size
+from varifocal.data.stretching import choose_stretch
 from varifocal.data.symmetry import Choice, Symmetries
 from varifocal.devices import best_precision, free_memory
 from varifocal.evaluation.scored import detection_limit
@@ -72,6 +73,7 @@ def make_plan(
     settings = _settings(network, architecture, facts, splits.train, processes)
     card = _card(network, settings, dataset, splits, start)
     settings = _with_symmetries(settings, splits.train, card, processes)
+    card = replace(card, preprocessing=replace(card.preprocessing, stretch=bool(settings.stretch)))
     return Plan(settings, architecture, card, describe(dataset), network.starts_trained, request.objects()), network
 
 
@@ -174,11 +176,12 @@ def _settings(
 
 
 def _with_symmetries(settings: Settings, train: Split, card: Card, processes: Processes) -> Settings:
-    """Choose the flips and the squeeze that were left open, and say why."""
+    """Choose the flips and the stretching, where they were left open, and say why."""
     symmetries = Symmetries(train, card.classes, card.preprocessing.levels, card.preprocessing.long_side)
-    choosers: dict[str, Callable[[], Choice[Any]]] = {"flip": symmetries.flip}
+    choosers: dict[str, Callable[[], Choice]] = {"flip": symmetries.flip}
     if settings.augment:
-        choosers |= {"flip_vertically": symmetries.flip_vertically, "squeeze": symmetries.squeeze}
+        choosers["flip_vertically"] = symmetries.flip_vertically
+        choosers["stretch"] = lambda: choose_stretch(train, card.preprocessing.levels)
     for name, choose in choosers.items():
         if getattr(settings, name) is None:
             choice = choose()

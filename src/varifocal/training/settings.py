@@ -65,9 +65,7 @@ class Settings:
     tone: float = _setting("How far brightness and contrast vary.", 0.15, at_least=0, at_most=1)
     flip: bool | None = _setting("Mirror images. [default: unless one class is another's mirror image]")
     flip_vertically: bool | None = _setting("Turn them upside down. [default: if they have no top and bottom]")
-    squeeze: float | None = _setting(
-        "Narrow or flatten them by up to this factor. [default: 1.9 if all are square, else 1]", at_least=1, at_most=8
-    )
+    stretch: bool | None = _setting("Make every image square, now and in prediction. [default: if the data was]")
 
     batch_size: int | None = _setting("Images to a step, over all processes.", above=0)
     accumulate: int = _setting("Split each step into this many passes.", 1, above=0)

@@ -24,7 +24,7 @@ MAX_FAILURES = 2  # of an image's candidates, best first, before the rest are pa
 MAX_FRAME_GAP = 30  # between the numbers in two frames' names
 MAX_BOXES = 300  # of an image that are compared
 
-_ROBOFLOW_SUFFIX = re.compile(r"\.rf\.[0-9a-zA-Z]{20,}.*$")
+ROBOFLOW_SUFFIX = re.compile(r"\.rf\.[0-9a-zA-Z]{20,}.*$")
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)")
 
 type Test = Callable[[int, int, int], bool]  # of two images, and the view in which they look alike
@@ -82,7 +82,7 @@ def name_order(paths: Sequence[str]) -> ndarray:
 
 def _frame_name(path: str) -> tuple[str, int]:
     """The name without its last number, and that number, or -1."""
-    name = os.path.splitext(_ROBOFLOW_SUFFIX.sub("", os.path.basename(path)))[0]
+    name = os.path.splitext(ROBOFLOW_SUFFIX.sub("", os.path.basename(path)))[0]
     if numbered := _NUMBERED.fullmatch(name):
         return numbered[1] + numbered[3], int(numbered[2])
     return name, -1
@@ -197,7 +197,7 @@ def _join_by_source_name(groups: Groups, paths: Sequence[str]) -> None:
     """
     by_source = defaultdict(list)
     for image, path in enumerate(paths):
-        source, is_copy = _ROBOFLOW_SUFFIX.subn("", path)
+        source, is_copy = ROBOFLOW_SUFFIX.subn("", path)
         if is_copy:
             by_source[source].append(image)
     families = [images for images in by_source.values() if len(images) > 1]
