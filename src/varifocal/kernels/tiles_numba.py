@@ -180,7 +180,7 @@ def split_odds(
         plane = tile.offset + column * tile.inner
         for i in range(plane, plane + tile.width, CACHE_LINE):
             prefetch(logits, i + tile.width)  # type: ignore[call-arg]
-            prefetch(grads, i)  # type: ignore[call-arg]
+            prefetch(grads, i)
         for i in range(np.uint64(tile.width)):
             other = exp(x[line + i])
             odds[line + i] = other

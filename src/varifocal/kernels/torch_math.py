@@ -50,7 +50,7 @@ def reduce(loss: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor
         return loss
     if reduction == "sum":
         return loss.sum()
-    return loss.sum().div(torch.sym_max(loss.numel(), 1))
+    return loss.sum() / torch.sym_max(loss.numel(), 1)  # type: ignore[return-value]
 
 
 def along(per_class: Tensor, dim: int, ndim: int) -> Tensor:
