@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,14 +11,13 @@ from varifocal import boxes
 from varifocal.assign import Truth
 from varifocal.losses import prior_bias
 from varifocal.losses.arguments import upcast
-from varifocal.models.backbone import Backbone
 from varifocal.models.contract import Diagnostics, Predictions
-from varifocal.models.dense_detector import DenseDetector, choose_shape
-from varifocal.models.fpn import FPN
-from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
-from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
+from varifocal.models.dense_detector import DenseDetector
+from varifocal.models.heads.assignment import Assigner, Locations
+from varifocal.models.heads.box_losses import BoxLoss
+from varifocal.models.heads.building import Parts, dense_builder
 from varifocal.models.heads.centerness import centerness_loss, centerness_targets, with_centerness
-from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.heads.class_losses import ClassLoss
 from varifocal.models.heads.dense import DenseHead
 from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
 from varifocal.models.heads.layers import conv, tower
@@ -112,28 +110,8 @@ class FCOSHead(DenseHead):
         return self.class_diagnostics(outputs, outputs.logits, self.match(outputs, truth), self.class_loss)
 
 
-def build(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "resnet50",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "focal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss = "iou",
-    assigner: str | Assigner = "fcos",
-    cover: bool = True,
-) -> DenseDetector:
-    class_loss = choose_class_loss(loss, alpha, gamma)
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = FCOSHead(
-        num_classes, shape.width, shape.depth, class_loss, choose_box_loss(box_loss), choose_assigner(assigner, cover)
-    )
-    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
-    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+@dense_builder(SHAPES, box_loss="iou", assigner="fcos")
+def build(parts: Parts) -> DenseDetector:
+    network = parts.detector(parts.head(FCOSHead))
     network.nms_iou = 0.5
     return network

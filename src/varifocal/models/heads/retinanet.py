@@ -4,7 +4,6 @@ In IoU-aware RetinaNet (Wu et al., 2020), each anchor also predicts its box's Io
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,14 +14,13 @@ from varifocal import boxes
 from varifocal.assign import Truth
 from varifocal.assign.matching import chunks
 from varifocal.losses import prior_bias
-from varifocal.models.backbone import Backbone
 from varifocal.models.contract import Diagnostics, Predictions
-from varifocal.models.dense_detector import DenseDetector, choose_shape
-from varifocal.models.fpn import FPN
+from varifocal.models.dense_detector import DenseDetector
 from varifocal.models.heads import anchors
-from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
-from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
-from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.heads.assignment import Assigner, Locations
+from varifocal.models.heads.box_losses import BoxLoss
+from varifocal.models.heads.building import Parts, dense_builder
+from varifocal.models.heads.class_losses import ClassLoss
 from varifocal.models.heads.dense import DenseHead
 from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
 from varifocal.models.heads.layers import conv, tower
@@ -159,74 +157,22 @@ class IoUAwareRetinaHead(RetinaHead):
         return best
 
 
-def build(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "resnet50",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "focal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss | None = None,
-    assigner: str | Assigner = "max-iou",
-    cover: bool = True,
-    norm: bool = False,
-) -> DenseDetector:
-    class_loss = choose_class_loss(loss, alpha, gamma)
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = RetinaHead(
-        num_classes,
-        shape.width,
-        shape.depth,
-        class_loss,
-        choose_box_loss(box_loss) if box_loss else None,
-        choose_assigner(assigner, cover),
-        norm=norm,
-    )
-    neck = FPN(
-        body.channels, shape.width, len(head.strides), norm=shape.neck_norm, p6_from_backbone=True, relu_before_p7=False
-    )
-    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
-    network.nms_iou = 0.5
+@dense_builder(SHAPES, assigner="max-iou")
+def build(parts: Parts, *, norm: bool = False) -> DenseDetector:
+    return _detector(parts, parts.head(RetinaHead, norm=norm))
+
+
+@dense_builder(SHAPES, assigner="max-iou")
+def build_iou_aware(parts: Parts) -> DenseDetector:
+    loss = parts.class_loss
+    if loss.predicts_iou:
+        raise ValueError(f"iou-aware-retinanet cannot use the loss {loss.name!r}, as a branch predicts its IoU")
+    network = _detector(parts, parts.head(IoUAwareRetinaHead))
+    network.other_nms = ("iou-guided",)
     return network
 
 
-def build_iou_aware(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "resnet50",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "focal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss | None = None,
-    assigner: str | Assigner = "max-iou",
-    cover: bool = True,
-) -> DenseDetector:
-    class_loss = choose_class_loss(loss, alpha, gamma)
-    if class_loss.predicts_iou:
-        raise ValueError(f"iou-aware-retinanet cannot use the loss {class_loss.name!r}, as a branch predicts its IoU")
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = IoUAwareRetinaHead(
-        num_classes,
-        shape.width,
-        shape.depth,
-        class_loss,
-        choose_box_loss(box_loss) if box_loss else None,
-        choose_assigner(assigner, cover),
-    )
-    neck = FPN(
-        body.channels, shape.width, len(head.strides), norm=shape.neck_norm, p6_from_backbone=True, relu_before_p7=False
-    )
-    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+def _detector(parts: Parts, head: DenseHead) -> DenseDetector:
+    network = parts.detector(head, p6_from_backbone=True, relu_before_p7=False)
     network.nms_iou = 0.5
-    network.other_nms = ("iou-guided",)
     return network

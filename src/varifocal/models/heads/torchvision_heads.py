@@ -1,20 +1,15 @@
 """RetinaNet and FCOS as torchvision has them, so that its weights give its detections."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch import Tensor
 
 from varifocal.losses import prior_bias
 from varifocal.losses.arguments import upcast
-from varifocal.models.backbone import Backbone
 from varifocal.models.contract import Predictions
-from varifocal.models.dense_detector import DenseDetector, choose_shape
-from varifocal.models.fpn import FPN
+from varifocal.models.dense_detector import DenseDetector
 from varifocal.models.heads import anchors
-from varifocal.models.heads.assignment import Assigner, choose_assigner
-from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
-from varifocal.models.heads.class_losses import ClassLossChoice, choose_class_loss
+from varifocal.models.heads.building import Parts, dense_builder
 from varifocal.models.heads.fcos import SHAPES, FCOSHead, HeadOutputs
 from varifocal.models.heads.grid import Grid, flatten_levels
 from varifocal.models.heads.layers import conv, tower
@@ -65,63 +60,16 @@ class TorchvisionFCOSHead(FCOSHead):
         return self.candidates(raw, logits, min_score, per_level)[0]
 
 
-def build_retinanet(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "resnet50",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "focal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss | None = None,
-    assigner: str | Assigner = "max-iou",
-    cover: bool = True,
-    norm: bool = False,
-) -> DenseDetector:
+@dense_builder(SHAPES, assigner="max-iou")
+def build_retinanet(parts: Parts, *, norm: bool = False) -> DenseDetector:
     """With `norm`, it is the second version, which also takes P6 from the backbone."""
-    class_loss = choose_class_loss(loss, alpha, gamma)
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = TorchvisionRetinaHead(
-        num_classes,
-        shape.width,
-        shape.depth,
-        class_loss,
-        choose_box_loss(box_loss) if box_loss else None,
-        choose_assigner(assigner, cover),
-        norm=norm,
-    )
-    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm, p6_from_backbone=norm)
-    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+    network = parts.detector(parts.head(TorchvisionRetinaHead, norm=norm), p6_from_backbone=norm)
     network.nms_iou = 0.5
     return network
 
 
-def build_fcos(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "resnet50",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "focal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss = "giou",
-    assigner: str | Assigner = "fcos",
-    cover: bool = True,
-) -> DenseDetector:
-    class_loss = choose_class_loss(loss, alpha, gamma)
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = TorchvisionFCOSHead(
-        num_classes, shape.width, shape.depth, class_loss, choose_box_loss(box_loss), choose_assigner(assigner, cover)
-    )
-    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
-    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+@dense_builder(SHAPES, box_loss="giou", assigner="fcos")
+def build_fcos(parts: Parts) -> DenseDetector:
+    network = parts.detector(parts.head(TorchvisionFCOSHead))
     network.nms_iou = 0.5
     return network

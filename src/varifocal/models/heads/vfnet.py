@@ -1,7 +1,6 @@
 """VarifocalNet (Zhang et al., 2021): a first box, star-shaped features on it, a refined box, an IoU-aware score."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,13 +11,12 @@ from varifocal import boxes
 from varifocal.assign import Truth
 from varifocal.losses import prior_bias
 from varifocal.losses.arguments import upcast
-from varifocal.models.backbone import Backbone
 from varifocal.models.contract import Diagnostics, StarExample
-from varifocal.models.dense_detector import DenseDetector, choose_shape
-from varifocal.models.fpn import FPN
-from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
-from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
-from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.dense_detector import DenseDetector
+from varifocal.models.heads.assignment import Assigner, Locations
+from varifocal.models.heads.box_losses import BoxLoss
+from varifocal.models.heads.building import Parts, dense_builder
+from varifocal.models.heads.class_losses import ClassLoss
 from varifocal.models.heads.dense import DenseHead
 from varifocal.models.heads.grid import Grid, flatten_levels, gather_rows, gather_shared
 from varifocal.models.heads.layers import conv, tower
@@ -210,35 +208,6 @@ class VarifocalHead(StarHead):
         return functional.linear(patches, self.refine.weight.permute(0, 2, 3, 1).flatten(1), self.refine.bias)
 
 
-def build(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "resnet50",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "varifocal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss = "giou",
-    assigner: str | Assigner = "atss",
-    cover: bool = True,
-    star: bool = True,
-    refine: bool = True,
-) -> DenseDetector:
-    class_loss = choose_class_loss(loss, alpha, gamma, predicts_iou=True)
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = VarifocalHead(
-        num_classes,
-        shape.width,
-        shape.depth,
-        class_loss,
-        choose_box_loss(box_loss),
-        choose_assigner(assigner, cover),
-        star=star,
-        refine=refine,
-    )
-    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
-    return DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+@dense_builder(SHAPES, predicts_iou=True, loss="varifocal", box_loss="giou", assigner="atss")
+def build(parts: Parts, *, star: bool = True, refine: bool = True) -> DenseDetector:
+    return parts.detector(parts.head(VarifocalHead, star=star, refine=refine))

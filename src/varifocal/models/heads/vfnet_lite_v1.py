@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +10,11 @@ from torch.nn import functional
 from varifocal.assign import Truth
 from varifocal.losses import prior_bias
 from varifocal.losses.arguments import upcast
-from varifocal.models.backbone import Backbone
-from varifocal.models.dense_detector import DenseDetector, choose_shape
-from varifocal.models.fpn import FPN
-from varifocal.models.heads.assignment import Assigner, choose_assigner
-from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
-from varifocal.models.heads.class_losses import ClassLoss, ClassLossChoice, choose_class_loss
+from varifocal.models.dense_detector import DenseDetector
+from varifocal.models.heads.assignment import Assigner
+from varifocal.models.heads.box_losses import BoxLoss
+from varifocal.models.heads.building import Parts, dense_builder
+from varifocal.models.heads.class_losses import ClassLoss
 from varifocal.models.heads.grid import Grid, flatten_levels
 from varifocal.models.heads.layers import GroupNorm, conv, tower
 from varifocal.models.heads.vfnet import HeadOutputs, StarHead
@@ -85,38 +83,16 @@ class LiteHead(StarHead):
         return terms
 
 
-def build(
-    num_classes: int,
-    *,
-    pretrained: bool | Path = False,
-    backbone: str = "mobilenetv4_conv_small",
-    width: int | None = None,
-    depth: int | None = None,
-    neck_norm: bool | None = None,
-    loss: ClassLossChoice = "varifocal",
-    alpha: float | None = None,
-    gamma: float | None = None,
-    box_loss: str | BoxLoss = "giou",
-    assigner: str | Assigner = "task-aligned-inside",
-    cover: bool = True,
-    star: bool = True,
-    refine: bool = True,
-) -> DenseDetector:
-    class_loss = choose_class_loss(loss, alpha, gamma, predicts_iou=True)
-    body = Backbone(backbone, pretrained=pretrained)
-    shape = choose_shape(body, SHAPES, width, depth, neck_norm)
-    head = LiteHead(
-        num_classes,
-        shape.width,
-        shape.depth,
-        class_loss,
-        choose_box_loss(box_loss),
-        choose_assigner(assigner, cover),
-        star=star,
-        refine=refine,
-    )
-    neck = FPN(body.channels, shape.width, len(head.strides), norm=shape.neck_norm)
-    network = DenseDetector(body, neck, head, shape._asdict() | class_loss.saved_options())
+@dense_builder(
+    SHAPES,
+    predicts_iou=True,
+    backbone="mobilenetv4_conv_small",
+    loss="varifocal",
+    box_loss="giou",
+    assigner="task-aligned-inside",
+)
+def build(parts: Parts, *, star: bool = True, refine: bool = True) -> DenseDetector:
+    network = parts.detector(parts.head(LiteHead, star=star, refine=refine))
     network.nms_iou = 0.55
     network.min_score = 0.02
     network.vote = True
