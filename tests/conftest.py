@@ -1,7 +1,9 @@
+import os
 import sys
 
 import pytest
 import torch
+from filelock import FileLock
 from helpers import SHARED
 from hypothesis import HealthCheck, settings
 
@@ -13,6 +15,11 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses"):  # the workers inherit it, and would otherwise fight over the cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +55,17 @@ def shapes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """A run folder whose model finds most shapes. Its data is in `data`."""
-    folder = tmp_path_factory.mktemp("trained")
-    generate(folder / "data", {"train": 200, "val": 40, "test": 24}, seed=1)
-    varifocal.train(folder / "data", out=folder, steps=250, size=192, pretrained=False, backbone="test_resnet")
+    """A run folder whose model finds most shapes. Its data is in `data`. All workers share it, so only read it."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+    folder = root / "trained"
+    finished = root / "trained.finished"
+    with FileLock(root / "trained.lock"):
+        if not finished.exists():
+            generate(folder / "data", {"train": 200, "val": 40, "test": 24}, seed=1)
+            varifocal.train(folder / "data", out=folder, steps=250, size=192, pretrained=False, backbone="test_resnet")
+            finished.touch()
     return folder
 
 
