@@ -45,6 +45,7 @@ def test_recipes_that_train(page, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(varifocal, "train", briefly)
     names = {}
     for program in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
+        program = program.replace("self.classify", "self.any_name")  # a head needs no layer of a certain name
         if "albumentations" not in program or find_spec("albumentations"):
             exec(program, names)
             assert names.pop("detector").card.training["step"] > 0
@@ -74,9 +75,9 @@ def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
     photo = shapes / "images/val/0001.jpg"
     for name in "photo.jpg", "photos/a.jpg", "more/b/c.png":
         write(tmp_path / name, photo.read_bytes())
-    film = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 5, (192, 128))
-    film.write(cv2.imread(str(photo)))
-    film.release()
+    video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 5, (192, 128))
+    video.write(cv2.imread(str(photo)))
+    video.release()
     weights = torchvision.models.detection.fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
     monkeypatch.setattr(torchvision.models._api, "load_state_dict_from_url", lambda *_, **__: weights)
     torch.save(weights, "vfnet_r50_fpn_1x_coco.pth")
@@ -95,6 +96,25 @@ def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
         elif quick:
             quick += " --no-pretrained --backbone test_resnet" + " --seeds 1" * (command[0] == "compare")
         assert run(*command, *quick.split())[0] == 0, command
+
+
+def test_the_tutorial(run, trained, tmp_path, monkeypatch):
+    """As written, but each training is one step on from a trained model."""
+    monkeypatch.chdir(tmp_path)
+    varifocal.predict(trained, trained / "data/images/val", to="labelme", out="labelled")
+    shutil.move("labelled/images", "photos")
+    shutil.copytree(trained / "data/images/test", "more-photos")
+    shutil.copy(trained / "data/images/val/0001.jpg", "photo.jpg")
+    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    for line in re.findall(r"^varifocal (.*)", page, re.M):
+        command = shlex.split(line.replace("--minutes 10", "--steps 1 --size 192"))
+        if command[0] == "train" and "--init" not in command:
+            command += ["--init", trained]
+        assert run(*command)[0] == 0, command
+    assert all((tmp_path / name).is_file() for name in re.findall(r"`([\w-]+/[\w.-]+)`", page))
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names := {})
+    assert names["found"].names
+    assert varifocal.info("second")["training_images"] > varifocal.info("first")["training_images"]
 
 
 def test_the_torchvision_example_learns(capsys):
