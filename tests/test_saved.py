@@ -49,3 +49,13 @@ def test_every_detector_keeps_the_names_and_shapes_of_its_weights(folder):
         network = varifocal.create(model, num_classes=3, backbone="test_efficientnet", pretrained=False)
         shapes = {name: list(value.shape) for name, value in network.state_dict().items()}
         assert {name: shape for name, shape in shapes.items() if not name.startswith("backbone.")} == expected
+
+
+def test_it_is_fine_tuned_under_the_name_that_it_was_trained_by(folder, tmp_path):
+    name = json.loads((folder / "run/settings.json").read_text())["settings"]["model"]
+    options = {"out": tmp_path, "init": folder / "run", "steps": 1, "report": False}
+    with pytest.raises(ValueError, match="cannot become fcos"):
+        varifocal.train(SAVED / "data", model="fcos", **options)
+    for resume in False, True:
+        tuned = varifocal.train(SAVED / "data", model=name, resume=resume, **options)
+    assert tuned.network.architecture == varifocal.load(folder / "run").network.architecture

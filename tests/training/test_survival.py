@@ -137,3 +137,24 @@ def test_a_run_that_ran_out_of_memory_resumes_as_advised(shapes, tmp_path, monke
     plan = run_folder.read_checkpoint(tmp_path)[1].plan
     assert vars(plan.settings).items() >= change.items() and plan.card.preprocessing.long_side == plan.settings.size
     assert [each["epoch"] for each in json.loads((tmp_path / "metrics.json").read_text())["epochs"]] == [1, 2]
+
+
+def test_a_run_that_kept_roboflows_project_as_a_class_resumes(shapes, tmp_path):
+    """Version 1 read that category as a class. Here, it is read as one until it is marked as a parent."""
+
+    def with_project(supercategory):
+        for path in (tmp_path / "data/annotations").iterdir():
+            document = json.loads(path.read_text())
+            categories = [each | {"supercategory": "shapes"} for each in document["categories"] if each["id"]]
+            document["categories"] = [{"id": 0, "name": "shapes", "supercategory": supercategory}, *categories]
+            path.write_text(json.dumps(document))
+        return tmp_path / "data"
+
+    varifocal.convert(shapes, to="coco", out=tmp_path / "data")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("varifocal.training.checkpoints.Checkpointer.due", lambda *_: True)
+        spoil(patch, lambda step, images: torch.empty(2**60, dtype=torch.uint8) if step else images)
+        varifocal.train(with_project("other"), out=tmp_path / "run", steps=2, **TINY)
+    assert "shapes" not in varifocal.load_dataset(with_project("none")).classes
+    detector = varifocal.train(tmp_path / "data", out=tmp_path / "run", resume=True, report=False)
+    assert detector.classes == ["shapes", "disc", "square", "triangle", "star"] and step_of(tmp_path / "run") == 2

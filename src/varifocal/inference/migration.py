@@ -6,6 +6,11 @@ from typing import Any
 RENAMED_SINCE_VERSION_1: dict[str, str] = {"vfnet-lite": "vfnet-lite-v1"}
 
 
+def is_named(model: str, name: str) -> bool:
+    """Whether `name` fits the model in a saved file, today or when the file was written."""
+    return model in (name, RENAMED_SINCE_VERSION_1.get(name))
+
+
 def upgrade(contents: dict[str, Any]) -> None:
     if contents["format_version"] == 1:
         _from_version_1(contents)

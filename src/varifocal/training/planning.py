@@ -16,6 +16,7 @@ from varifocal.data.stretching import choose_stretch
 from varifocal.data.symmetry import Choice, Symmetries
 from varifocal.devices import best_precision, free_memory
 from varifocal.evaluation.scored import detection_limit
+from varifocal.inference import migration
 from varifocal.inference.card import CANDIDATES_PER_OBJECT, Card
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import load
@@ -127,7 +128,9 @@ def _architecture(request: Request, start: Detector | None, num_classes: int) ->
 
     old = torch_runner_of(start).network.architecture
     assert old
-    fixed = {"model": old.model} | {name: old.options[name] for name in FIXED_BY_WEIGHTS if name in old.options}
+    fixed = {name: old.options[name] for name in FIXED_BY_WEIGHTS if name in old.options}
+    if not migration.is_named(old.model, given.get("model", old.model)):
+        fixed["model"] = old.model
     for name, value in (given | options).items():
         if fixed.get(name, value) != value:
             raise ValueError(f"{given['init']} has the {name} {fixed[name]}, which cannot become {value}")

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from varifocal.inference import model_file
+from varifocal.inference import migration, model_file
 from varifocal.models.contract import DetectionModel
 from varifocal.records import Dataset
 from varifocal.training import run_folder
@@ -24,6 +24,8 @@ def resume_plan(folder: Path, saved: Checkpoint, request: Request, dataset: Data
     run_folder.refuse_changes(folder, plan.data, dict.fromkeys(plan.data) | run_folder.describe(dataset))
     settings = {name: value for name, value in asdict(plan.settings).items() if value is not None}
     before = plan.architecture.options | settings
+    if "model" in given and migration.is_named(plan.architecture.model, given["model"]):
+        before["model"] = given["model"]
     if saved.history.finished:
         run_folder.refuse_changes(folder, before, given)
         return plan
