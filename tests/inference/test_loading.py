@@ -1,5 +1,6 @@
 import json
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
@@ -11,13 +12,17 @@ import varifocal
 
 @pytest.fixture
 def hub(trained, tmp_path, monkeypatch):
-    """A server on this machine, with one repository."""
+    """A server on this machine, with one repository. Gives the paths that it is asked for."""
+    requests = []
     contents = (trained / "model.safetensors").read_bytes()
     files = {"/me/shapes/resolve/main/model.safetensors", "/me/shapes/resolve/v2/old/small.safetensors"}
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            if self.path in files:
+            requests.append(self.path)
+            if "/me/down/" in self.path:
+                self.send_response(503)
+            elif self.path in files:
                 self.send_response(200)
                 self.send_header("X-Repo-Commit", "a" * 40)
                 self.send_header("ETag", '"1"')
@@ -35,14 +40,18 @@ def hub(trained, tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    download = huggingface_hub.hf_hub_download
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: download(*a, **k, **options))
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        for name, options in {
+            "hf_hub_url": {"endpoint": endpoint},
+            "get_hf_file_metadata": {"token": False},
+            "hf_hub_download": {"endpoint": endpoint, "cache_dir": tmp_path, "token": False},
+        }.items():
+            monkeypatch.setattr(huggingface_hub, name, partial(getattr(huggingface_hub, name), **options))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield
+        yield requests
         server.shutdown()
 
 
@@ -70,13 +79,19 @@ def test_a_wrong_hub_address_is_explained(hub, address, cause):
         varifocal.load(address)
 
 
+def test_a_hub_that_is_down_is_asked_once(hub):
+    with pytest.raises(varifocal.DataError, match="cannot be reached"):
+        varifocal.load("hf://me/down")
+    assert len(hub) == 1
+
+
 def test_info_tells_what_training_found_and_holds_no_path(run, trained):
     detector = varifocal.load(trained)
     text = run("info", trained, "--json")[1]
     description = json.loads(text)
     assert description["classes"] == detector.classes and description["size"] == 192
     assert list(description["thresholds"].values()) == detector.card.calibration.thresholds
-    assert description["validation"]["AP"] > 0.3 and trained.name not in text
+    assert description["validation"]["AP"] > 0.3 and str(trained) not in text
     assert json.loads(json.dumps(varifocal.info(detector))) == description
     assert f"AP {100 * description['validation']['AP']:.1f}" in run("info", trained)[1]
 

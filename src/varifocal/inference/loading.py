@@ -2,8 +2,9 @@
 
 import os
 import re
+from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from varifocal.inference import onnx_runner
 from varifocal.inference.detector import Detector
@@ -59,8 +60,10 @@ def _download(address: str) -> Path:
     if not parts:
         raise DataError(f"{address}: expected hf://owner/name, perhaps with @revision and /file after it")
     file = parts["file"] or MODEL_FILE
+    location: dict[str, Any] = {"repo_id": parts["repository"], "filename": file, "revision": parts["revision"]}
+    is_up = _hub_answers(huggingface_hub.hf_hub_url(**location))
     try:
-        path = huggingface_hub.hf_hub_download(parts["repository"], filename=file, revision=parts["revision"])
+        path = huggingface_hub.hf_hub_download(**location, local_files_only=not is_up)
     except errors.LocalEntryNotFoundError as error:
         raise DataError(f"{address}: the hub cannot be reached, and there is no copy from earlier") from error
     except errors.EntryNotFoundError as error:
@@ -72,3 +75,16 @@ def _download(address: str) -> Path:
     except errors.HfHubHTTPError as error:
         raise DataError(f"{address}: the hub answered with status {error.response.status_code}") from error
     return Path(path)
+
+
+def _hub_answers(url: str) -> bool:
+    """Ask once. A download would retry for half a minute."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_hf_file_metadata(url)
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        return error.response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR
+    except Exception:  # the client has many kinds for a connection that fails
+        return False
+    return True
