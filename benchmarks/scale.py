@@ -49,7 +49,7 @@ def seconds(function, *arguments, **options):
 
 
 def generate_coco(folder, images, *, objects=7, detections=20, categories=80, side=64, in_folder=10**9):
-    """Tiny pictures, so that the labels' cost shows. Each folder of them has the same names, as films' frames do."""
+    """Tiny pictures, so that the labels' cost shows. Each folder has the same names, as the frames of videos do."""
     rng, owners = np.random.default_rng(0), np.arange(objects * images) // objects
     names = [f"{image // in_folder}/{image % in_folder}.jpg" for image in range(images)]
     Image.new("RGB", (side, side)).save(picture := io.BytesIO(), "JPEG")
@@ -91,15 +91,15 @@ def time_formats(scratch):
     columns = []
     for images in 5_000, 50_000:
         generate_coco(source := scratch / f"source{images}", images)
-        floor = seconds(lambda s=source: [Image.open(path).close() for path in s.rglob("*.jpg")])
-        times = {"The floor: Pillow opens each picture": floor}
+        bound = seconds(lambda s=source: [Image.open(path).close() for path in s.rglob("*.jpg")])
+        times = {"Lower bound: Pillow opens each picture": bound}
         for name in "coco", "voc", "yolo", "csv":
             out = scratch / f"{name}{images}"
             times[f"`convert` to {name}"] = seconds(varifocal.convert, source, to=name, out=out)
             times[f"`load_dataset`, {name}"] = seconds(varifocal.load_dataset, out)
         times["`check`, which decodes each picture"] = seconds(varifocal.check, source)
-        generate_coco(films := scratch / f"films{images}", images, in_folder=50)
-        times["`load_dataset`, coco, in folders of 50 frames"] = seconds(varifocal.load_dataset, films)
+        generate_coco(videos := scratch / f"videos{images}", images, in_folder=50)
+        times["`load_dataset`, coco, in folders of 50 frames"] = seconds(varifocal.load_dataset, videos)
         times["`evaluate` a results file"] = seconds(varifocal.evaluate, source / "results.json", source)
         columns.append(times)
     heading("Data sets", "Job", "5,000 images, s", "50,000 images, s")
@@ -128,7 +128,7 @@ def untrained(model, classes, size):
 
 def time_detectors(_):
     columns = "Train, 3 classes, 10 objects", "1,000 objects", "1,203 classes", "Predict, 3 classes", "1,203 classes"
-    heading("Detectors on mobilenetv4_conv_small, ms for one 512x384 image, and the floor's", "Model", *columns)
+    heading("Detectors on mobilenetv4_conv_small, ms for one 512x384 image, and the lower bound", "Model", *columns)
     images, pixels = torch.randn(1, 3, 384, 512), np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)
 
     def step(detector, objects):
@@ -142,10 +142,12 @@ def time_detectors(_):
     for model in MODELS:
         few, many = untrained(model, 3, 512), untrained(model, 1203, 512)
         calls = step(few, 10), step(few, 1000), step(many, 10), *(partial(d.predict, pixels) for d in (few, many))
-        floors = [partial(bare_step, detector) for detector in (few, few, many)]
-        floors += [partial(torch.inference_mode()(copy.deepcopy(d.runner.network).eval()), images) for d in (few, many)]
-        times = race([*calls, *floors], "cpu", seconds=0.1, rounds=5)
-        row(f"`{model}`", *(f"{ours:.0f} ({floor:.0f})" for ours, floor in zip(times, times[len(calls) :])))
+        bare_calls = [partial(bare_step, detector) for detector in (few, few, many)]
+        bare_calls += [
+            partial(torch.inference_mode()(copy.deepcopy(d.runner.network).eval()), images) for d in (few, many)
+        ]
+        times = race([*calls, *bare_calls], "cpu", seconds=0.1, rounds=5)
+        row(f"`{model}`", *(f"{ours:.0f} ({bound:.0f})" for ours, bound in zip(times, times[len(calls) :])))
 
 
 def time_photos(scratch):
@@ -163,8 +165,8 @@ def time_commands(scratch):
     heading("Commands on 300 small pictures, from start to exit", "Command", "Seconds")
     run = partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
     torch.save(fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict(), scratch / "fcos.pth")
-    floor = min(seconds(run, [sys.executable, "-c", "import timm"]) for _ in range(2))  # the first fills the disk cache
-    row("The floor for those that need PyTorch: `import timm`", floor)
+    bound = min(seconds(run, [sys.executable, "-c", "import timm"]) for _ in range(2))  # the first fills the disk cache
+    row("Lower bound for those that need PyTorch: `import timm`", bound)
     for line in (
         "--help",
         "check data",

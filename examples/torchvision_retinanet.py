@@ -14,13 +14,13 @@ def use_varifocal_loss(model):
     """Replace the classification loss, so that each anchor's score learns the IoU of its box."""
 
     def compute_loss(targets, outputs, anchors, matches):
-        logits, codes = outputs["cls_logits"], outputs["bbox_regression"].detach()
+        logits, deltas = outputs["cls_logits"], outputs["bbox_regression"].detach()
         labels = torch.full(logits.shape[:2], logits.shape[2], device=logits.device)  # all background
         quality = torch.zeros(logits.shape[:2], device=logits.device)
         for image, (target, matched) in enumerate(zip(targets, matches)):
             labels[image, matched == model.proposal_matcher.BETWEEN_THRESHOLDS] = losses.IGNORE
             positive = matched >= 0
-            predicted = model.box_coder.decode_single(codes[image, positive].float(), anchors[image][positive].float())
+            predicted = model.box_coder.decode_single(deltas[image, positive].float(), anchors[image][positive].float())
             labels[image, positive] = target["labels"][matched[positive]]
             quality[image, positive] = boxes.iou(predicted, target["boxes"][matched[positive]])
         return {

@@ -17,6 +17,7 @@ from varifocal.training.settings import Settings
 def test_the_demo_runs_offline(tmp_path):
     result = python("-m", "varifocal", "demo", "--out", tmp_path, "--minutes", 0.03, HF_HUB_OFFLINE="1")
     assert "test: 100 images" in result.stdout and len(list((tmp_path / "predictions/images").iterdir())) == 12
+    assert not re.search("warn|nanobind|leaked", result.stderr, re.I)
     assert {"model.safetensors", "metrics.json", "report.html"} < {path.name for path in tmp_path.iterdir()}
 
 

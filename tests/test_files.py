@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from varifocal import files
+from varifocal.signals import STOP_SIGNALS
 
 
 def visible(folder):
@@ -63,7 +64,7 @@ def test_a_correction_made_during_a_run_is_kept_and_so_is_the_run(tmp_path):
     assert visible(tmp_path) == {"labels/a": "corrected", "labels.partial/a": "2"}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, *files.STOP_SIGNALS])
+@pytest.mark.parametrize("number", [signal.SIGINT, *STOP_SIGNALS])
 def test_a_signal_keeps_the_earlier_run_and_the_work_so_far(tmp_path, number):
     handler = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
     before = signal.signal(number, handler)  # the tests may run under nohup

@@ -14,18 +14,16 @@ import json
 import os
 import secrets
 import shutil
-import signal
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from varifocal.console import say
+from varifocal.signals import exiting_on_signals, signals_deferred
 
 PREFIX = ".varifocal-"  # of the records, the locks and the staging folders
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 type Checksums = dict[str, str]  # by path within the folder, with forward slashes
 
@@ -72,7 +70,7 @@ def save(contents: Mapping[Path, bytes], command: str) -> None:
                 raise
         check_replaceable(contents, command)
         record = _read_record(folder, command)
-        with _signals_deferred():
+        with signals_deferred():
             for path, data in contents.items():
                 (staging / path.name).replace(path)
                 record[path.name] = hashlib.sha256(data).hexdigest()
@@ -86,7 +84,7 @@ def new_folder(folder: Path, command: str) -> Iterator[Path]:
     with _staging(folder, command) as staging:
         check_empty(folder)  # another run may have finished before we had the lock
         yield staging
-        with _signals_deferred():
+        with signals_deferred():
             check_empty(folder)
             for entry in list(staging.iterdir()):
                 entry.rename(folder / entry.name)
@@ -137,7 +135,7 @@ def outputs_of(command: str, folder: str | os.PathLike[str]) -> set[str]:
 
 
 def _keep_partial(staging: Path, folder: Path, record: Checksums, command: str) -> None:
-    with _signals_deferred():
+    with signals_deferred():
         names = sorted({name.partition("/")[0] for name in _files_below(staging)})
         if not names:
             return
@@ -151,8 +149,8 @@ def _keep_partial(staging: Path, folder: Path, record: Checksums, command: str) 
 
 def _publish(staging: Path, folder: Path, record: Checksums, replaced: list[str], command: str) -> None:
     """Delete the files `replaced`, and move the staged ones in. The record is written first, to survive a crash."""
-    with _signals_deferred():
-        staged = {name: _checksum(staging / name) for name in _files_below(staging)}
+    with signals_deferred():
+        staged = {name: checksum(staging / name) for name in _files_below(staging)}
         kept = {name: record[name] for name in record.keys() - set(replaced)}
         _write_record(folder, command, kept | staged)
         for name in replaced:
@@ -186,7 +184,7 @@ def _check_own(folder: Path, name: str, record: Checksums, command: str) -> None
         return
     if name not in record:
         raise FileExistsError(f"{path} exists and was not written by {command}; move it, or write somewhere else")
-    if not path.is_file() or _checksum(path) != record[name]:
+    if not path.is_file() or checksum(path) != record[name]:
         raise FileExistsError(f"{path} has been changed since {command} wrote it; move it, or write somewhere else")
 
 
@@ -203,8 +201,8 @@ def _files_below(folder: Path) -> list[str]:
     return [(parent / name).relative_to(folder).as_posix() for parent, _, names in folder.walk() for name in names]
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
+def checksum(path: str | Path) -> str:
+    with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -215,7 +213,7 @@ def _read_record(folder: Path, command: str) -> Checksums:
     except OSError, ValueError, TypeError:
         return {}
     # A folder may have come from somebody else, and its record must not lead us out of it.
-    return {name: checksum for name, checksum in record.items() if _stays_inside(name)}
+    return {name: record[name] for name in record if _stays_inside(name)}
 
 
 def _stays_inside(name: object) -> bool:
@@ -242,50 +240,13 @@ def _staging(folder: Path, command: str, *, wait: bool = False) -> Iterator[Path
         raise FileExistsError(f"{folder} is in use by another {command}; wait, or write somewhere else") from None
     staging = folder / f"{PREFIX}{command}.partial"
     try:
-        with _exiting_on_signals():
+        with exiting_on_signals():
             shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
             staging.mkdir()
             yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
         lock.release()
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Turn the signals that would kill the process into `SystemExit`, so that open files are closed."""
-    fatal = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-
-    def stop(number: int, _: object) -> None:
-        for each in fatal:  # `timeout` sends its signal twice
-            signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(128 + number)
-
-    with _handling(fatal, stop):
-        yield
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    received: list[int] = []
-    try:
-        with _handling([signal.SIGINT, *STOP_SIGNALS], lambda number, _: received.append(number)):
-            yield
-    finally:
-        if received:
-            signal.raise_signal(received[0])
-
-
-@contextmanager
-def _handling(numbers: list[Any], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
-        numbers = []
-    previous = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
 
 
 class UniqueStems:

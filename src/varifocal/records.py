@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 SPLITS = ("train", "val", "test")
-ORDINARY, DIFFICULT, CROWD = 0, 1, 2  # kinds of box
-FORMAT_NAMES = ("coco", "voc", "yolo", "csv", "labelme", "cvat", "label-studio", "jsonl")
+ORDINARY, DIFFICULT, CROWD = range(3)  # kinds of box
+BOX_COLUMNS = ("boxes", "labels", "kinds", "areas")  # those of a split that have a row for each box
+WRITTEN_FORMATS = ("coco", "voc", "yolo", "csv", "labelme", "cvat", "label-studio")
+FORMAT_NAMES = (*WRITTEN_FORMATS, "jsonl")
 
 Id = int | str
 DataPath = str | os.PathLike[str]  # a folder, an annotation file or a layout file
@@ -79,11 +81,14 @@ class Split:
     def box_images(self) -> ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def sample(self, count: int) -> Split:
-        """The same `count` images each time, at least one of them with a box if any has one."""
+    def shuffled(self) -> ndarray:
+        """The images in the same random order each time. The first has a box, if any has one."""
         order = np.random.default_rng(0).permutation(len(self))
         first_with_box = np.argmax(np.diff(self.starts)[order] > 0)
-        return self.subset(np.sort(np.roll(order, -first_with_box)[:count]))
+        return np.roll(order, -first_with_box)
+
+    def sample(self, count: int) -> Split:
+        return self.subset(np.sort(self.shuffled()[:count]))
 
     def subset(self, images: Sequence[int] | ndarray) -> Split:
         images = np.asarray(images, np.int64)
@@ -96,7 +101,25 @@ class Split:
             ids=[self.ids[i] for i in images.tolist()],
             sizes=self.sizes[images],
             starts=starts,
-            **{name: getattr(self, name)[rows] for name in ("boxes", "labels", "kinds", "areas")},
+            **{name: getattr(self, name)[rows] for name in BOX_COLUMNS},
+        )
+
+    def without(self, images: Sequence[int] | ndarray) -> Split:
+        return self.subset(np.delete(np.arange(len(self)), images))
+
+    @staticmethod
+    def concat(splits: Sequence[Split]) -> Split:
+        """One split after another, with the images numbered afresh."""
+        counts = np.concatenate([np.diff(split.starts) for split in splits])
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(split, name) for split in splits]) for name in ("sizes", *BOX_COLUMNS)
+        }
+        return replace(
+            splits[0],
+            paths=[path for split in splits for path in split.paths],
+            ids=list(range(1, len(counts) + 1)),
+            starts=np.concatenate([[0], counts.cumsum()]),
+            **columns,
         )
 
 
@@ -110,6 +133,15 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     account: list[Entry] = field(default_factory=list)
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether there are images, and not only labels that name some."""
+        return bool(self.splits) and all(split.has_pictures for split in self.splits.values())
+
+    def error(self, message: str) -> DataError:
+        """With the remarks, which often hold the cause."""
+        return DataError("; ".join([f"{self.root}: {message}", *self.remarks()]))
 
     def totals(self) -> str:
         """The account in one line, such as "used 3 label files, 120 images; ignored 2 columns"."""

@@ -12,7 +12,8 @@ import varifocal
 from varifocal.data.copies import candidates
 from varifocal.data.copies.thumbnails import read_thumbnails
 from varifocal.data.holdout import resume_splits, split_by_groups, split_for_training
-from varifocal.data.leaks import concatenate, find_groups, find_leaks
+from varifocal.data.leaks import find_groups, find_leaks
+from varifocal.records import Split
 
 SIDE = 96
 
@@ -171,6 +172,6 @@ def test_the_memory_knows_images_after_they_are_renamed_resized_and_saved_again(
 
 def test_distinct_micrographs_are_not_joined(shared):
     """Seven fields of view in BCCD were photographed twice."""
-    whole = concatenate(list(varifocal.load_dataset(shared / "data/bccd").splits.values()))
+    whole = Split.concat(list(varifocal.load_dataset(shared / "data/bccd").splits.values()))
     sizes = np.bincount(groups_of(whole))
     assert sizes[sizes > 1].tolist() == [2] * 7

@@ -78,10 +78,10 @@ def test_splits(tmp_path, files):
     assert contents(root, with_test=False) == {"train": [BOXES], "val": [BOXES]}
 
 
-@pytest.mark.parametrize("films", [2, 40])
+@pytest.mark.parametrize("videos", [2, 40])
 @pytest.mark.parametrize("layout", ["table", "mirrored", "beside", "listed"])
-def test_frames_of_one_name_keep_their_own_labels(tmp_path, films, layout):
-    names = [f"film{number}" for number in range(films)]
+def test_frames_of_one_name_keep_their_own_labels(tmp_path, videos, layout):
+    names = [f"video{number}" for number in range(videos)]
     images = "{}/img/1.jpg" if layout in ("table", "beside") else "JPEGImages/{}/1.jpg"
     files = each_split(names, {images: None})
     if layout == "table":

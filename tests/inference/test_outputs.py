@@ -205,3 +205,15 @@ def test_prelabels_of_a_video_are_its_frames():
     assert {review.source for review in summary.review} == {"a.mp4, frame 0", "a.mp4, frame 5"}
     assert {"images/a.000005.jpg", "labels/a.000005.txt"} < visible()
     assert len(varifocal.load_dataset("out").splits["train"]) == 2
+
+
+def test_a_format_that_is_only_read_is_refused_before_predicting():
+    with pytest.raises(ValueError, match="no format named 'jsonl' to write"):
+        varifocal.predict(detector, save("a.png"), out="out", to="jsonl")
+    assert not Path("out").exists()
+
+
+def test_check_says_that_it_passed_over_predicted_labels():
+    varifocal.predict(detector, save("out/images/a.png"), out="out", yolo=True, draw=False)
+    with pytest.raises(varifocal.DataError, match=r"passed over what `predict` wrote: .*labels"):
+        varifocal.check("out")

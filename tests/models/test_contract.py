@@ -114,6 +114,7 @@ def test_star_and_refinement_switch_off(model, star, refine):
         ({"model": "fcos", "star": False}, "models that do: vfnet-lite, vfnet"),
         ({"loss": "ce", "gamma": 1}, "has no gamma"),
         ({"loss": "focal", "alpha": 2}, "alpha from 0 to 1"),
+        ({"loss": "typo"}, "no loss named 'typo'"),
         ({"model": "ssd"}, "choose from vfnet-lite"),
         ({"backbone": "hf-hub:someone/model"}, "no backbone named"),
     ],

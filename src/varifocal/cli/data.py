@@ -11,7 +11,7 @@ from typer import Option
 import varifocal
 from varifocal.cli.arguments import Datasets, Format, Json
 from varifocal.cli.tables import print_table
-from varifocal.records import counted
+from varifocal.records import WRITTEN_FORMATS, counted
 
 PROBLEMS_SHOWN = 5  # of each kind
 NAMES_SHOWN = 12  # on a line of the account
@@ -39,12 +39,12 @@ def check(
 
 def convert(
     data: Datasets,
-    to: Annotated[str, Option(help="coco, voc, yolo, csv, labelme, cvat or label-studio.")],
+    to: Annotated[str, Option(metavar="FORMAT", help=f"One of {', '.join(WRITTEN_FORMATS)}.")],
     out: Annotated[Path, Option(help="A new or empty folder.")],
     format: Format = None,
     resplit: Annotated[
         str | None,
-        Option(metavar="TRAIN,VAL,TEST", help="Split afresh in these shares, with near-copies on one side."),
+        Option(metavar="TRAIN,VAL,TEST", help="Split again in these shares, with near-copies on one side."),
     ] = None,
 ) -> None:
     """Write a data set in another format."""

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import varifocal
 from varifocal.cli.arguments import Device, Model
 from varifocal.cli.tables import print_table
-from varifocal.records import FORMAT_NAMES
+from varifocal.records import WRITTEN_FORMATS
 
 REVIEWS_SHOWN = 10
 
@@ -26,7 +26,7 @@ Limit = Annotated[
 ]
 Target = Annotated[
     str | None,
-    Option(metavar="FORMAT", help=f"Write a data set to correct, and no drawings: {', '.join(FORMAT_NAMES)}."),
+    Option(metavar="FORMAT", help=f"Write a data set to correct, and no drawings: {', '.join(WRITTEN_FORMATS)}."),
 ]
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from varifocal.records import DataError, Entry, Problem
 
 FILES_NAMED = 6  # more files than this with one fate share a line
+ANGLE = "the box's angle"
+FLAG_MEANINGS = {"iscrowd": "marks a crowd", "difficult": "marks a difficult box"}
 LAYOUT_FILE = "a layout file, which `varifocal check DATA --write-layout FILE` writes"
 
 

@@ -17,6 +17,7 @@ from varifocal.data.images import read_image
 from varifocal.data.leaks import find_leaks
 from varifocal.data.loading import Loader, as_list, load_dataset
 from varifocal.data.sizing import MIN_LEARNABLE, relative_sizes, suitable_size
+from varifocal.overlaps import areas
 from varifocal.prefetch import CORES
 from varifocal.records import DataError, DataPath, DataPaths, Dataset, Entry, Problem, Split
 
@@ -68,7 +69,7 @@ def _load_and_write_layout(paths: list[DataPath], format: str | None, out: Path)
 
 
 def _summary(split: Split, classes: list[str]) -> dict[str, Any]:
-    sides = np.sqrt((split.boxes[:, 2:] - split.boxes[:, :2]).prod(1))
+    sides = np.sqrt(areas(split.boxes))
     marks = np.quantile(sides, [0, 0.1, 0.5, 0.9, 1]).round(1).tolist() if len(sides) else []
     return {
         "images": len(split),

@@ -13,7 +13,8 @@ from varifocal import files
 from varifocal.data.formats import WRITERS
 from varifocal.data.holdout import split_by_groups
 from varifocal.data.loading import load_dataset
-from varifocal.records import DIFFICULT, DataError, DataPath, DataPaths, Dataset, Split
+from varifocal.overlaps import areas
+from varifocal.records import DIFFICULT, DataPath, DataPaths, Dataset, Split
 
 _IN_FRACTIONS = "yolo", "label-studio"
 _WITHOUT_CLASS_LIST = "voc", "csv", "labelme", "label-studio"
@@ -26,20 +27,19 @@ def convert(
 
     `resplit` gives the shares of train, val and test, to split the images afresh with near-copies on one side.
     """
-    _check_target(to, Path(out))
+    check_target(to, Path(out))
     dataset = load_dataset(data, format=format)
-    has_pictures = all(split.has_pictures for split in dataset.splits.values())
-    if not dataset.splits or (to in _IN_FRACTIONS and not has_pictures):
-        raise DataError("; ".join([f"{dataset.root}: the images are needed, but none can be read", *dataset.remarks()]))
+    if not dataset.splits or (to in _IN_FRACTIONS and not dataset.has_pictures):
+        raise dataset.error("the images are needed, but none can be read")
     if resplit is not None:
         dataset = split_by_groups(dataset, resplit)
-    dataset.notes.extend(_losses(dataset, to))
+    dataset.notes.extend(_what_is_lost(dataset, to))
     _save(dataset, to, Path(out))
     return dataset
 
 
-def _losses(dataset: Dataset, to: str) -> list[str]:
-    """What the format cannot hold."""
+def _what_is_lost(dataset: Dataset, to: str) -> list[str]:
+    """Notes on what the format cannot hold."""
     notes = []
     splits = dataset.splits.values()
     if to == "yolo" and (count := sum((split.kinds == DIFFICULT).sum() for split in splits)):
@@ -59,7 +59,7 @@ class LabelledImage(NamedTuple):
 
 def write_dataset(out: Path, images: Sequence[LabelledImage], classes: Sequence[str], *, format: str) -> list[str]:
     """Write a data set with no splits to a new or empty folder. Returns each image's copy, relative to `out`."""
-    _check_target(format, out)
+    check_target(format, out)
     boxes = np.concatenate([np.zeros((0, 4)), *(image.boxes for image in images)])
     split = Split(
         paths=[os.path.abspath(image.path) for image in images],
@@ -69,14 +69,14 @@ def write_dataset(out: Path, images: Sequence[LabelledImage], classes: Sequence[
         boxes=boxes,
         labels=np.concatenate([np.zeros(0, np.int64), *(image.labels for image in images)]),
         kinds=np.zeros(len(boxes), np.uint8),
-        areas=(boxes[:, 2:] - boxes[:, :2]).prod(1),
+        areas=areas(boxes),
         categories={label + 1: label for label in range(len(classes))},
     )
     dataset = Dataset(out, format, list(classes), {"train": split}, has_splits=False)
     return _save(dataset, format, out)["train"]
 
 
-def _check_target(format: str, out: Path) -> None:
+def check_target(format: str, out: Path) -> None:
     if format not in WRITERS:
         raise ValueError(f"there is no format named {format!r} to write; choose from {', '.join(WRITERS)}")
     files.check_empty(out)

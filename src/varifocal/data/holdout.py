@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import file_digest, read_thumbnails
+from varifocal.data.copies.thumbnails import read_thumbnails
 from varifocal.data.leaks import (
     RESPLIT_ADVICE,
-    concatenate,
     describe_leak,
     find_groups,
     find_leaked,
     leaks_badly,
 )
 from varifocal.data.memory import ImageMemory
+from varifocal.files import checksum
 from varifocal.records import CROWD, ORDINARY, SPLITS, DataError, Dataset, Split
 
 HELD_OUT_SHARE = 0.2
@@ -75,20 +75,20 @@ def resume_splits(dataset: Dataset, memory: ImageMemory | None) -> TrainingSplit
     pool = _training_pool(dataset)
     val, repeated = _own_validation(dataset, pool)
     if val is not None:
-        return TrainingSplits(_without(pool, repeated), val, memory)
+        return TrainingSplits(pool.without(repeated), val, memory)
     if _labelled(pool).sum() < 2:
         return TrainingSplits(pool, pool, memory)
     held = np.array(memory.held_out) if memory else _version_1_hold_out(pool)
-    return TrainingSplits(_without(pool, held), pool.subset(held), memory)
+    return TrainingSplits(pool.without(held), pool.subset(held), memory)
 
 
 def split_by_groups(dataset: Dataset, shares: Sequence[float]) -> Dataset:
     """All the images, split afresh into train, val and test in about these proportions, by whole groups."""
     if len(shares) not in (2, 3) or not all(0 <= share < np.inf for share in shares) or shares[0] == 0:
         raise ValueError(f"give the shares of train, val and test, such as 70,20,10, not {list(shares)}")
-    if not dataset.splits or not all(split.has_pictures for split in dataset.splits.values()):
+    if not dataset.has_pictures:
         raise DataError(f"{dataset.root}: the images are needed to find near-copies, but none can be read")
-    whole = concatenate(list(dataset.splits.values()))
+    whole = Split.concat(list(dataset.splits.values()))
     whole = replace(whole, categories={category: label for label, category in enumerate(dataset.category_ids())})
     groups = find_groups(whole, read_thumbnails(whole.paths))
 
@@ -127,7 +127,7 @@ def _training_pool(dataset: Dataset) -> Split:
         lack = "labelled object"
     else:
         return pool
-    raise DataError("; ".join([f"{dataset.root}: found no {lack} to learn from", *dataset.remarks()]))
+    raise dataset.error(f"found no {lack} to learn from")
 
 
 def _own_validation(dataset: Dataset, pool: Split) -> tuple[Split | None, ndarray]:
@@ -140,9 +140,9 @@ def _own_validation(dataset: Dataset, pool: Split) -> tuple[Split | None, ndarra
         val_by_length[os.path.getsize(path)].append(path)
     lengths = [os.path.getsize(path) for path in pool.paths]
     # Only files of equal length are read.
-    val_digests = {file_digest(path) for length in set(lengths) for path in val_by_length.get(length, ())}
+    val_checksums = {checksum(path) for length in set(lengths) for path in val_by_length.get(length, ())}
     is_repeated = [
-        length in val_by_length and file_digest(path) in val_digests for path, length in zip(pool.paths, lengths)
+        length in val_by_length and checksum(path) in val_checksums for path, length in zip(pool.paths, lengths)
     ]
     repeated = np.flatnonzero(is_repeated)
     if not np.delete(_labelled(pool), repeated).any():
@@ -153,7 +153,7 @@ def _own_validation(dataset: Dataset, pool: Split) -> tuple[Split | None, ndarra
 def _with_own_validation(dataset: Dataset, pool: Split, val: Split, repeated: ndarray) -> TrainingSplits:
     if len(repeated):
         dataset.notes.append(f"{len(repeated)} training images are also in val, and are not trained on")
-    train = _without(pool, repeated)
+    train = pool.without(repeated)
     thumbnails = read_thumbnails(pool.paths + val.paths)
     leaked = find_leaked(train, val, np.delete(thumbnails, repeated, axis=0))
     dataset.notes.append(describe_leak("val", len(leaked), len(val)))
@@ -233,7 +233,3 @@ def _hold_out_size(pool: Split) -> int:
 
 def _labelled(split: Split) -> ndarray:
     return np.diff(split.starts) > 0
-
-
-def _without(split: Split, images: ndarray) -> Split:
-    return split.subset(np.delete(np.arange(len(split)), images))

@@ -11,6 +11,7 @@ from varifocal.data.account import Account
 from varifocal.data.labels import IMAGE_COLUMNS, Labels
 from varifocal.data.names import listed, split_named
 from varifocal.data.tree import Tree
+from varifocal.overlaps import ious
 from varifocal.records import SPLITS, DataError
 
 SAME_OBJECT = 0.5  # the IoU from which two files' boxes are taken to be of one object
@@ -136,18 +137,9 @@ def _check_versions(whole: Labels, parts: list[Labels], account: Account) -> Non
             if objects[0] == objects[1]:
                 continue
             files = f"{whole.sources[first]} and {whole.sources[other]}"
-            overlapping = (iou(whole.boxes[rows], whole.boxes[other_rows]) > SAME_OBJECT).any()
+            overlapping = (ious(whole.boxes[rows], whole.boxes[other_rows]) > SAME_OBJECT).any()
             if classes_of[first].isdisjoint(classes_of[other]) and not overlapping:
                 continue
             message = f"{files} give different labels for {os.path.basename(path)}"
             account.doubt(message, "move one away, or list the files to read")
             return
-
-
-def iou(first: ndarray, second: ndarray) -> ndarray:
-    """Between all pairs of two sets of boxes."""
-    starts = np.maximum(first[:, None, :2], second[None, :, :2])
-    ends = np.minimum(first[:, None, 2:], second[None, :, 2:])
-    shared = (ends - starts).clip(0).prod(2)
-    first_areas, second_areas = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second))
-    return shared / (first_areas[:, None] + second_areas - shared).clip(1e-12)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from varifocal.data.text import is_true
 from varifocal.records import CROWD, DIFFICULT, ORDINARY, Id
 
+FLAGS = {CROWD: "iscrowd", DIFFICULT: "difficult"}  # the attribute that marks each kind of box
 IMAGE_COLUMNS = "paths", "found", "sources", "sizes", "ids"
 _BOX_COLUMNS = "images", "labels", "boxes", "kinds"
 _SPACES = re.compile(r"[\x00-\x1f\x7f\xa0\u2007\u202f]")  # control characters, and no-break spaces
@@ -28,6 +30,11 @@ def box_kind(*, crowd: bool, difficult: bool) -> int:
     if crowd:
         return CROWD
     return DIFFICULT if difficult else ORDINARY
+
+
+def flagged_kind(attributes: Mapping[str, Any]) -> int:
+    """The kind of a box, from the attributes of its object."""
+    return box_kind(crowd=is_true(attributes.get("iscrowd")), difficult=is_true(attributes.get("difficult")))
 
 
 def images_by_split(splits: Sequence[str | None]) -> dict[str | None, list[int]]:

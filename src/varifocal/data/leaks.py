@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import file_digest, read_thumbnails
+from varifocal.data.copies.thumbnails import read_thumbnails
+from varifocal.files import checksum
 from varifocal.records import SPLITS, Dataset, Problem, Split
 
 BAD_LEAK = 0.05  # of a split's images; from here on, AP is also given without them
@@ -25,7 +25,7 @@ class Leaks:
 
 def find_leaks(dataset: Dataset) -> Leaks:
     splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
-    if not splits or not all(split.has_pictures for split in splits.values()):
+    if not dataset.has_pictures:
         return Leaks()
     thumbnails = {name: read_thumbnails(split.paths) for name, split in splits.items()}
     if len(splits) == 1:
@@ -53,7 +53,7 @@ def find_leaks(dataset: Dataset) -> Leaks:
 
 def find_leaked(train: Split, other: Split, thumbnails: ndarray) -> dict[int, int]:
     """The images in `other` with a near-copy in `train`, and one such. The thumbnails are of both, train's first."""
-    firsts = find_groups(concatenate([train, other]), thumbnails)[len(train) :]
+    firsts = find_groups(Split.concat([train, other]), thumbnails)[len(train) :]
     return {image: first for image, first in enumerate(firsts.tolist()) if first < len(train)}
 
 
@@ -80,26 +80,12 @@ def _identical_files(paths: Sequence[str], groups: ndarray) -> list[list[int]]:
     """The sets of two or more images whose files have the same bytes. Only files within one group are read."""
     by_contents = defaultdict(list)
     for image in np.flatnonzero(np.bincount(groups)[groups] > 1).tolist():
-        by_contents[file_digest(paths[image])].append(image)
+        by_contents[checksum(paths[image])].append(image)
     return [images for images in by_contents.values() if len(images) > 1]
 
 
-def concatenate(splits: Sequence[Split]) -> Split:
-    """One split after another, with the images numbered afresh."""
-    counts = np.concatenate([np.diff(split.starts) for split in splits])
-    names = ("sizes", "boxes", "labels", "kinds", "areas")
-    columns: dict[str, Any] = {name: np.concatenate([getattr(split, name) for split in splits]) for name in names}
-    return replace(
-        splits[0],
-        paths=[path for split in splits for path in split.paths],
-        ids=list(range(1, len(counts) + 1)),
-        starts=np.concatenate([[0], counts.cumsum()]),
-        **columns,
-    )
-
-
 def _problem(split: str, path: str, other_split: str, other_path: str) -> Problem:
-    if file_digest(path) == file_digest(other_path):
+    if checksum(path) == checksum(other_path):
         return Problem("image in two splits", path, f"it is in {split}, and in {other_split} as {other_path}")
     message = f"it is in {split}, and of one group with {other_path} in {other_split}"
     return Problem("near-copy in another split", path, message)

@@ -64,9 +64,8 @@ class ImageMemory:
 
     def find_held_out(self, pool: Split) -> ndarray:
         """The indices of the images in `pool` that were held out."""
-        if self.held_out and max(self.held_out) < len(
-            pool
-        ):  # they are usually where they were, and then no other need be decoded
+        # They are usually where they were, and then no other image need be decoded.
+        if self.held_out and max(self.held_out) < len(pool):
             same_places = pool.subset(self.held_out)
             marks = marks_of(same_places, read_thumbnails(same_places.paths))
             if np.array_equal(marks, self._array()[self.held_out]):

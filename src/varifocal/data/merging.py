@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from varifocal.data.cleaning import repeats
-from varifocal.data.leaks import concatenate
 from varifocal.data.names import listed
-from varifocal.records import SPLITS, DataError, Dataset, Entry, Split
+from varifocal.records import BOX_COLUMNS, SPLITS, Dataset, Entry, Split
 
 
 def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
@@ -27,8 +26,8 @@ def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
 def merge(datasets: list[Dataset]) -> Dataset:
     """Splits of one name are joined. A data set without splits joins train, unless its own name gives another."""
     for dataset in datasets:
-        if not dataset.splits or not all(split.has_pictures for split in dataset.splits.values()):
-            raise DataError("; ".join([f"{dataset.root}: none of its images can be read", *dataset.remarks()]))
+        if not dataset.has_pictures:
+            raise dataset.error("none of its images can be read")
     classes = list(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
     notes = [f"merged {len(datasets)} data sets by class name"]
     for dataset in datasets:
@@ -41,7 +40,7 @@ def merge(datasets: list[Dataset]) -> Dataset:
     for name in SPLITS:
         if members := [dataset.splits[name] for dataset in renamed if name in dataset.splits]:
             categories: dict[int | str, int] = {label + 1: label for label in range(len(classes))}
-            splits[name] = _with_each_image_once(replace(concatenate(members), categories=categories))
+            splits[name] = _with_each_image_once(replace(Split.concat(members), categories=categories))
     try:
         root = Path(os.path.commonpath([dataset.root for dataset in datasets]))
     except ValueError:  # on several drives
@@ -79,5 +78,5 @@ def _with_each_image_once(split: Split) -> Split:
     return replace(
         split.subset(kept),
         starts=np.searchsorted(owners[rows], np.arange(len(kept) + 1)),
-        **{name: getattr(split, name)[rows] for name in ("boxes", "labels", "kinds", "areas")},
+        **{name: getattr(split, name)[rows] for name in BOX_COLUMNS},
     )

@@ -3,9 +3,9 @@
 import numpy as np
 
 from varifocal.data.account import LAYOUT_FILE
-from varifocal.data.joining import iou
 from varifocal.data.names import key
 from varifocal.data.reading import TITLES
+from varifocal.overlaps import ious
 from varifocal.records import ORDINARY, DataError, Dataset, Problem, Split
 
 SAME_BOX = 0.7  # IoU; conversions round, and take boxes from polygons
@@ -65,7 +65,7 @@ def _agree(first: Dataset, first_image: tuple[Split, int], second: Dataset, seco
     other_rows = other.rows(other_image)
     boxes = split.boxes[rows]
     other_boxes = other.boxes[other_rows]
-    alike = iou(boxes, other_boxes) > SAME_BOX
+    alike = ious(boxes, other_boxes) > SAME_BOX
     alike |= (abs(boxes[:, None] - other_boxes) <= SAME_CORNERS).all(2)
     if _are_named_alike(first.classes, second.classes):
         names = np.array([key(first.classes[label]) for label in split.labels[rows]], str)

@@ -11,6 +11,7 @@ from varifocal.data.account import Account, unsettled
 from varifocal.data.images import read_header
 from varifocal.data.labels import Labels
 from varifocal.data.layout import BoxForm, Part, Units
+from varifocal.overlaps import areas
 from varifocal.records import DataError
 
 LARGEST_FRACTION = 1.5  # boxes overshoot their image, but not by half of it
@@ -68,7 +69,7 @@ def _check_form(labels: Labels, form: BoxForm, source: str, is_sure: bool, is_us
     if form != "xywh" or is_sure:
         return
     if in_order.all() and labels.areas is not None:
-        areas_as_corners = (values[:, 2:] - values[:, :2]).prod(1)
+        areas_as_corners = areas(values)
         if np.allclose(labels.areas[rows], areas_as_corners, rtol=1e-3) and values[:, :2].any():
             message = f"{source}: by their areas, the boxes hold two corners and not a corner and a size"
             raise unsettled(message, "`box: xyxy` or `box: xywh`")

@@ -86,8 +86,8 @@ def _evaluate_results(results: Results, dataset: Dataset, wanted: str | None, th
 
 
 def _evaluate_detector(detector: Detector, dataset: Dataset, wanted: str | None, threshold: float | None) -> Evaluation:
-    if not all(split.has_pictures for split in dataset.splits.values()):
-        raise DataError("; ".join([f"{dataset.root}: a model needs the images", *dataset.remarks()]))
+    if dataset.splits and not dataset.has_pictures:
+        raise dataset.error("a model needs the images")
     name, split, train = select_images(dataset, wanted, detector.card)
     for remark in dataset.remarks():
         say(remark)

@@ -19,7 +19,7 @@ class Selection(NamedTuple):
 def select_images(dataset: Dataset, wanted: str | None, card: Card | None = None) -> Selection:
     """The split `wanted`. By default that is val, or what the model's training held out, or else all the images."""
     if not dataset.splits:
-        raise DataError("; ".join([f"{dataset.root}: no image can be read", *dataset.remarks()]))
+        raise dataset.error("no image can be read")
     selection = None
     if wanted in (None, "val"):
         selection = _held_out(dataset, card) or _everything(dataset)
@@ -46,8 +46,8 @@ def _held_out(dataset: Dataset, card: Card | None) -> Selection | None:
     if 2 * len(held) <= expected:
         return None
     say(f"scoring the {len(held)} images that training held out")
-    rest = np.delete(np.arange(len(pool)), held)
-    return Selection("val", pool.subset(held), pool.subset(rest) if len(rest) else None)
+    rest = pool.without(held)
+    return Selection("val", pool.subset(held), rest if len(rest) else None)
 
 
 def _has_own_validation(dataset: Dataset, pool: Split) -> bool:
@@ -67,9 +67,9 @@ def _everything(dataset: Dataset) -> Selection | None:
 def _named(dataset: Dataset, wanted: str | None) -> Selection:
     name = wanted or "val"
     if name not in dataset.splits:
-        hint = (
-            f"choose one with --split ({', '.join(dataset.splits)})" if wanted else "choose train or test with --split"
-        )
+        hint = "choose train or test with --split"
+        if wanted:
+            hint = f"choose one with --split ({', '.join(dataset.splits)})"
         raise DataError(f"{dataset.root}: there is no {name} split; {hint}")
     train = dataset.splits.get("train") if name != "train" else None
     return Selection(name, dataset.splits[name], train)

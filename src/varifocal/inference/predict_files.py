@@ -11,6 +11,7 @@ from typing import IO
 
 from varifocal import files
 from varifocal.console import progress_bar, say
+from varifocal.data.conversion import check_target
 from varifocal.data.formats.yolo import format_rows
 from varifocal.data.images import Source, is_video, read_header, read_image, read_pages
 from varifocal.data.names import listed
@@ -24,7 +25,7 @@ from varifocal.inference.prelabels import REVIEW, Prelabels, Review, review_page
 from varifocal.inference.sources import expand
 from varifocal.inference.video import Video
 from varifocal.prefetch import prefetched
-from varifocal.records import FORMAT_NAMES, DataError
+from varifocal.records import DataError
 
 DETECTIONS = "detections.json"
 SOURCES = "sources.json"
@@ -80,7 +81,9 @@ def predict(
     out = Path(out)
     check_count("stride", stride)
     if to is not None:
-        _check_dataset_target(out, to, yolo)
+        check_target(to, out)
+        if yolo:
+            raise ValueError("--yolo would put a second set of labels in the data set; use --to yolo alone")
         draw = False
     detector = load(model, device=device)
     filters = Filters.of(detector.card, threshold, classes, agnostic, max_detections)
@@ -105,14 +108,6 @@ def predict(
             "--max-detections sets the limit, up to what an exported model allows"
         )
     return summary
-
-
-def _check_dataset_target(out: Path, format: str, yolo: bool) -> None:
-    if format not in FORMAT_NAMES:
-        raise ValueError(f"there is no format named {format!r}; choose from {', '.join(FORMAT_NAMES)}")
-    if yolo:
-        raise ValueError("--yolo would put a second set of labels in the data set; use --to yolo alone")
-    files.check_empty(out)
 
 
 def _list_files(sources: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], summary: Summary) -> list[str]:

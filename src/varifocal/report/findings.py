@@ -11,7 +11,7 @@ from varifocal.data.leaks import RESPLIT_ADVICE, leaks_badly
 from varifocal.evaluation.average_precision import ErrorKind
 from varifocal.evaluation.evaluate import Evaluation
 from varifocal.evaluation.leakage import describe_leaks
-from varifocal.records import ORDINARY
+from varifocal.records import ORDINARY, counted
 
 ENOUGH_OBJECTS = 30  # to judge a split, or a size of object, by
 ENOUGH_CASES = 10  # to judge a class, or a kind of error, by
@@ -47,7 +47,7 @@ def list_findings(
     trend = _trend(validations, objects)
     findings = list(_leaks(evaluation.figures))
     if objects < ENOUGH_OBJECTS:
-        findings.append(f"These figures rest on only {_objects(objects)}, too few to give advice by.")
+        findings.append(f"These figures rest on only {counted(objects, 'object')}, too few to give advice by.")
     else:
         findings += _curve(validations, trend)
         findings += _gap(evaluation, on_train, trend)
@@ -148,14 +148,10 @@ def _weakest_class(evaluation: Evaluation) -> Iterator[str]:
     judged = [name for name in by_class if counts[name] >= ENOUGH_CASES]
     if len(judged) > 1:
         name = min(judged, key=by_class.get)
-        yield f"The weakest class is “{name}”, with AP {_points(by_class[name])} on {_objects(counts[name])}."
+        yield f"The weakest class is “{name}”, with AP {_points(by_class[name])} on {counts[name]} objects."
     if too_few := len(by_class) - len(judged):
         yield f"Classes with under {ENOUGH_CASES} objects here, too few to judge by: {too_few} of {len(by_class)}."
 
 
 def _points(fraction: float) -> str:
     return f"{100 * fraction:.1f}"
-
-
-def _objects(count: int) -> str:
-    return f"{count} object{'s' * (count != 1)}"

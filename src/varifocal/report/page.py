@@ -9,7 +9,6 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal import files
-from varifocal.data.leaks import concatenate
 from varifocal.evaluation.average_precision import run_coco
 from varifocal.evaluation.evaluate import Evaluation
 from varifocal.evaluation.matching import judge
@@ -127,7 +126,7 @@ def _look_inside(evaluation: Evaluation) -> "Inside | None":
 def _suspects(evaluation: Evaluation, on_train: Evaluation | None, thresholds: ndarray) -> tuple[dict[str, Any], bytes]:
     """The page's values, and the table. The scored images and the training images are taken as one split."""
     parts = [evaluation, on_train] if on_train else [evaluation]
-    whole = concatenate([part.split for part in parts])
+    whole = Split.concat([part.split for part in parts])
     split_names: list[str] = []
     suspects = []
     for part in parts:

@@ -3,8 +3,6 @@
 import time
 from itertools import batched
 
-import numpy as np
-
 from varifocal.console import progress_bar
 from varifocal.detections import Detections
 from varifocal.evaluation.evaluate import Evaluation, detect, score_detections
@@ -18,13 +16,11 @@ def score_sample(
     detector: Detector, classes: list[str], split: Split, name: str, *, seconds: float, at_least: int = 1
 ) -> Evaluation:
     """The images are taken in a fixed random order, which starts with one that has a box."""
-    order = np.random.default_rng(0).permutation(len(split))
-    order = np.roll(order, -np.argmax(np.diff(split.starts)[order] > 0))
     deadline = time.monotonic() + seconds
     by_image: dict[int, Detections] = {}
     with progress_bar() as bar:
         task = bar.add_task(f"Looking at {name} images", total=len(split), note="")
-        for images in batched(order.tolist(), IMAGES_AT_ONCE, strict=False):
+        for images in batched(split.shuffled().tolist(), IMAGES_AT_ONCE, strict=False):
             for place, found in detect(detector, split.subset(images)):
                 by_image[images[place]] = found
             bar.advance(task, len(images))

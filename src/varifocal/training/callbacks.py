@@ -48,9 +48,8 @@ class TensorBoard:
             return
         if self._writer is None:
             # A resumed run repeats the steps since its checkpoint, so their first records are purged.
-            self._writer = self._new_writer(
-                os.fspath(self.folder or event.folder / "tensorboard"), purge_step=event.step
-            )
+            folder = self.folder or event.folder / "tensorboard"
+            self._writer = self._new_writer(os.fspath(folder), purge_step=event.step)
         group = {"step": "train", "validation": "val"}[event.kind]
         for name, value in event.metrics.items():
             if isinstance(value, float):

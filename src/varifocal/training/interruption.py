@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any, Self
 
-from varifocal.files import STOP_SIGNALS
+from varifocal.signals import STOP_SIGNALS
 
 
 class Interruption:

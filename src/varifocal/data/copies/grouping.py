@@ -12,7 +12,7 @@ from varifocal.console import progress_bar
 from varifocal.data.copies.alignment import Overlay, Sample, align
 from varifocal.data.copies.candidates import Candidates, find_candidates
 from varifocal.data.copies.descriptors import is_flipped, transform_of
-from varifocal.data.copies.thumbnails import file_digest
+from varifocal.files import checksum
 from varifocal.records import Split
 
 MIN_AGREEING_CELLS = 0.6  # for one scene
@@ -184,9 +184,9 @@ def _join_identical(groups: Groups, split: Split, thumbnails: ndarray) -> None:
     for images in by_thumbnail.values():
         if len(images) == 1:
             continue
-        first_with: dict[bytes, int] = {}
+        first_with: dict[bytes | str, int] = {}
         for image in images:
-            for contents in split.boxes[split.rows(image)].round().tobytes(), file_digest(split.paths[image]):
+            for contents in split.boxes[split.rows(image)].round().tobytes(), checksum(split.paths[image]):
                 groups.join(image, first_with.setdefault(contents, image))
 
 

@@ -1,6 +1,5 @@
-"""What stands for an image when images are compared: a small grey square, or a digest of its file."""
+"""What stands for an image when images are compared: a small grey square."""
 
-import hashlib
 from collections.abc import Sequence
 from itertools import batched
 
@@ -52,8 +51,3 @@ def shrink(thumbnails: ndarray, side: int) -> ndarray:
     cell = SIDE // side
     rows = thumbnails.reshape(-1, side, cell, SIDE).sum(2, dtype=np.uint16)
     return rows.reshape(-1, side, side, cell).sum(3, dtype=np.float32) / cell**2
-
-
-def file_digest(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -16,7 +16,7 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.data import attributes, shapes, units
-from varifocal.data.account import unsettled
+from varifocal.data.account import ANGLE, FLAG_MEANINGS, unsettled
 from varifocal.data.labels import Labels
 from varifocal.data.layout import Part
 from varifocal.data.names import listed, split_named
@@ -27,13 +27,13 @@ from varifocal.records import CROWD, DIFFICULT, ORDINARY, DataError, Dataset, Id
 MAX_EXTRA_FIELDS = 100
 _ANGLE_FIELDS = "rotation", "angle", "theta"
 _MEANINGS = {
+    **FLAG_MEANINGS,
+    **dict.fromkeys(_ANGLE_FIELDS, ANGLE),
+    "ignore": FLAG_MEANINGS["iscrowd"],
     "area": "the object's size, for scoring",
-    "iscrowd": "marks a crowd",
-    "ignore": "marks a crowd",
-    "difficult": "marks a difficult box",
     "bbox_mode": "the form of the box",
-} | dict.fromkeys(_ANGLE_FIELDS, "the box's angle")
-_ANGLE = re.compile(r"-?\d+(\.\d*)?(e-?\d+)?")  # a field of that name may also hold a word, such as "front"
+}
+_NUMBER = re.compile(r"-?\d+(\.\d*)?(e-?\d+)?")  # a field named `angle` may also hold a word, such as "front"
 _UNKNOWN_FIELD = re.compile(r"unknown field `(.*)` - at `\$\.annotations")
 # Detectron2's BoxMode.
 _BOX_MODES = {"0": "XYXY_ABS", "1": "XYWH_ABS", "2": "XYXY_REL", "3": "XYWH_REL", "4": "XYWHA_ABS"}
@@ -232,7 +232,7 @@ def _read_boxes(
     units.interpret(labels, part, "xywh", is_sure=False)
     units.rotate(labels, part, fifth_values, "the fifth number of bbox", reading.account)
     for name in fields.keys() & _ANGLE_FIELDS:
-        angles = {row: float(angle) for row, angle in enumerate(fields[name]) if angle and _ANGLE.fullmatch(str(angle))}
+        angles = {row: float(each) for row, each in enumerate(fields[name]) if each and _NUMBER.fullmatch(str(each))}
         units.rotate(labels, part, angles, f"`{name}`", reading.account)
 
 

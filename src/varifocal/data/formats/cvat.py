@@ -7,23 +7,18 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from varifocal.data import attributes, shapes
-from varifocal.data.labels import Labels, box_kind
+from varifocal.data.account import ANGLE, FLAG_MEANINGS
+from varifocal.data.labels import FLAGS, Labels, flagged_kind
 from varifocal.data.layout import Part
 from varifocal.data.names import split_named
 from varifocal.data.reading import Reading
 from varifocal.data.text import is_true, number, read_xml
-from varifocal.records import CROWD, DIFFICULT, DataError, Dataset
+from varifocal.records import DataError, Dataset
 
 _CORNERS = "xtl", "ytl", "xbr", "ybr"
 _WITH_AREA = "box", "polygon", "ellipse", "mask"
 _GEOMETRY = {*_CORNERS, "points", "cx", "cy", "rx", "ry", "rle", "left", "top", "width", "height", "label", "frame"}
-_MEANINGS = {
-    "iscrowd": "marks a crowd",
-    "difficult": "marks a difficult box",
-    "rotation": "the box's angle",
-    "outside": "marks where a track's object is gone",
-}
-_FLAGS = {CROWD: "iscrowd", DIFFICULT: "difficult"}
+_MEANINGS = FLAG_MEANINGS | {"rotation": ANGLE, "outside": "marks where a track's object is gone"}
 
 
 def read(reading: Reading) -> list[Labels]:
@@ -103,7 +98,7 @@ class _FileReader:
         for title, value in fields.items():
             if attributes.may_be_class(title, self.part):
                 self.rivals[title][len(self.labels.boxes)] = value
-        kind = box_kind(crowd=is_true(fields.get("iscrowd")), difficult=is_true(fields.get("difficult")))
+        kind = flagged_kind(fields)
         self.labels.add_box(image, self.labels.add_class(name), box, kind)
 
 
@@ -144,15 +139,15 @@ def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
             for box, label, kind in split.objects(index):
                 corners = {corner: f"{value:.10g}" for corner, value in zip(_CORNERS, box)}
                 element = SubElement(image, "box", {"label": dataset.classes[label], "occluded": "0"} | corners)
-                if kind in _FLAGS:
-                    SubElement(element, "attribute", name=_FLAGS[kind]).text = "true"
+                if kind in FLAGS:
+                    SubElement(element, "attribute", name=FLAGS[kind]).text = "true"
     indent(root)
     (out / "annotations.xml").write_bytes(tostring(root, encoding="utf-8", xml_declaration=True))
 
 
 def _describe(owner: Element, dataset: Dataset) -> None:
     """CVAT imports only the labels and the attributes that are declared."""
-    flags = [flag for kind, flag in _FLAGS.items() if any(kind in split.kinds for split in dataset.splits.values())]
+    flags = [flag for kind, flag in FLAGS.items() if any(kind in split.kinds for split in dataset.splits.values())]
     declared = SubElement(owner, "labels")
     for name in dataset.classes:
         label = SubElement(declared, "label")

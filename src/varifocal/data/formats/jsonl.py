@@ -4,11 +4,12 @@ import json
 from typing import Any
 
 from varifocal.data import units
-from varifocal.data.labels import Labels, box_kind
+from varifocal.data.account import ANGLE, FLAG_MEANINGS
+from varifocal.data.labels import Labels, flagged_kind
 from varifocal.data.layout import Part
 from varifocal.data.names import listed, split_named
 from varifocal.data.reading import Reading
-from varifocal.data.text import is_true, read_text
+from varifocal.data.text import read_text
 from varifocal.records import DataError
 
 _BOX_KEYS = "bbox", "bboxes", "boxes"
@@ -18,8 +19,7 @@ _CLASS_KEYS = (
 )  # fmt: skip
 _ANGLE_KEYS = "angle", "angles", "rotation"
 _HARMLESS = {"id", "ids", "area", "areas", "score", "scores", "segmentation", "image_id"}
-_MEANINGS = {"iscrowd": "marks a crowd", "difficult": "marks a difficult box"}
-_MEANINGS |= dict.fromkeys(_ANGLE_KEYS, "the box's angle")
+_MEANINGS = FLAG_MEANINGS | dict.fromkeys(_ANGLE_KEYS, ANGLE)
 
 type Json = dict[str, Any]
 
@@ -87,5 +87,5 @@ def _read_object(reading: Reading, fields: Json, labels: Labels, image: int, whe
     name = fields[class_key] if class_key else "object"
     if len(box) != 4 or not isinstance(name, str | int):
         raise DataError(f"{where}: an object should have a class, and a {box_key} of four numbers")
-    kind = box_kind(crowd=is_true(fields.get("iscrowd")), difficult=is_true(fields.get("difficult")))
+    kind = flagged_kind(fields)
     labels.add_box(image, labels.add_class(name), box, kind)

@@ -11,18 +11,18 @@ import msgspec
 import numpy as np
 
 from varifocal.data import shapes, units
+from varifocal.data.account import ANGLE
 from varifocal.data.images import is_image
-from varifocal.data.labels import Labels, box_kind
+from varifocal.data.labels import FLAGS, Labels, box_kind
 from varifocal.data.layout import Part
 from varifocal.data.reading import Reading
 from varifocal.data.text import decode_json
-from varifocal.records import CROWD, DIFFICULT, DataError, Dataset
+from varifocal.records import DataError, Dataset
 
 LOCAL_FILES = "/data/local-files/?d="
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # which Label Studio puts before an uploaded file's name
-_FLAGS = {CROWD: "iscrowd", DIFFICULT: "difficult"}  # kept in a region's note, as the format has no such marks
 _GEOMETRY = {"x", "y", "width", "height", "radiusX", "radiusY", "points", "closed"}
-_MEANINGS = {"rotation": "the box's angle"}
+_MEANINGS = {"rotation": ANGLE}
 
 type Json = dict[str, Any]
 
@@ -188,6 +188,6 @@ def _result(region_id: str, box: list[float], name: str, kind: int, size: list[i
         "image_rotation": 0,
         "value": value | {"rectanglelabels": [name]},
     }
-    if kind in _FLAGS:
-        result["meta"] = {"text": [_FLAGS[kind]]}
+    if kind in FLAGS:  # the format has no such marks, so they go in the region's note
+        result["meta"] = {"text": [FLAGS[kind]]}
     return result

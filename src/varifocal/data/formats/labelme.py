@@ -8,20 +8,17 @@ from typing import Any
 import msgspec
 
 from varifocal.data import shapes
-from varifocal.data.labels import Labels, box_kind
+from varifocal.data.account import FLAG_MEANINGS
+from varifocal.data.labels import FLAGS, Labels, flagged_kind
 from varifocal.data.layout import Part
 from varifocal.data.names import key, stem
 from varifocal.data.reading import Reading
-from varifocal.data.text import decode_json, is_true
-from varifocal.records import CROWD, DIFFICULT, DataError, Dataset
+from varifocal.data.text import decode_json
+from varifocal.records import DataError, Dataset
 
 _WITHOUT_AREA = "point", "points", "line", "linestrip"
 _NO_CLASS = "__ignore__", "_background_"
-_MEANINGS = {
-    "iscrowd": "marks a crowd",
-    "difficult": "marks a difficult box",
-    "group_id": "joins the polygons of one object",
-}
+_MEANINGS = FLAG_MEANINGS | {"group_id": "joins the polygons of one object"}
 
 
 class _Shape(msgspec.Struct):
@@ -88,12 +85,12 @@ def _read_shapes(reading: Reading, written: list[dict[str, Any]], labels: Labels
             if row < len(labels.boxes):
                 labels.boxes[row] = shapes.around_points([*labels.boxes[row], *box])
                 continue
-        kind = box_kind(crowd=is_true(attributes.get("iscrowd")), difficult=is_true(attributes.get("difficult")))
+        kind = flagged_kind(attributes)
         labels.add_box(image, label, box, kind)
 
 
 def write(dataset: Dataset, images: dict[str, list[str]], out: Path) -> None:
-    flags = {CROWD: {"iscrowd": True}, DIFFICULT: {"difficult": True}}
+    flags = {kind: {flag: True} for kind, flag in FLAGS.items()}
     for name, split in dataset.splits.items():
         for index, file in enumerate(map(Path, images[name])):
             width, height = split.sizes[index].tolist()

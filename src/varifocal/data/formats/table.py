@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -127,19 +128,27 @@ def _read_rows(
             continue  # an image with no object
         if not name:
             raise DataError(f"{where}: the class is missing")
-        if len(cells) == 1:
-            cells = re.findall(r"[^\s,;\[\]()]+", cells[0])
-            values = [number(columns.box[0], cell) for cell in cells]
-        else:
-            values = [number(column, cell) for column, cell in zip(columns.box, cells) if cell or not is_polygon]
-        if len(values) != 4 and not (is_polygon and len(values) > 4):
-            raise DataError(f"{where}: {columns.box[0]} should hold the four numbers of one box")
+        box = _box(cells, columns.box, number, where, is_polygon=is_polygon)
         if row[angle_at]:
             angles[len(labels.boxes)] = number(header.cells[angle_at], row[angle_at])
         kind = box_kind(crowd=is_true(row[crowd_at]), difficult=is_true(row[difficult_at]))
-        box = shapes.around_points(values) if is_polygon else values
         labels.add_box(images[split, written], labels.add_class(name), box, kind)
     return labels.pack(), [split for split, _ in images], angles
+
+
+def _box(
+    cells: list[str], columns: list[str], number: Callable[[str, str], float], where: str, *, is_polygon: bool
+) -> Sequence[float]:
+    """From a cell for each value, or from one cell that holds them all. `number` parses a column's text."""
+    if len(cells) == 1:
+        values = [number(columns[0], text) for text in re.findall(r"[^\s,;\[\]()]+", cells[0])]
+    else:
+        values = [number(column, cell) for column, cell in zip(columns, cells) if cell or not is_polygon]
+    if is_polygon and len(values) >= 4:
+        return shapes.around_points(values)
+    if len(values) != 4:
+        raise DataError(f"{where}: {columns[0]} should hold the four numbers of one box")
+    return values
 
 
 def _descriptions(reading: Reading, labels: Labels) -> dict[str, str] | None:

@@ -10,8 +10,9 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from varifocal.data import attributes, shapes, units
+from varifocal.data.account import ANGLE, FLAG_MEANINGS
 from varifocal.data.images import is_image
-from varifocal.data.labels import Labels, box_kind
+from varifocal.data.labels import Labels, flagged_kind
 from varifocal.data.layout import Part
 from varifocal.data.lookup import Asker, best_ranked
 from varifocal.data.names import key, listed, split_named, stem, tails
@@ -24,13 +25,7 @@ CORNERS = "xmin", "ymin", "xmax", "ymax"
 _TITLES = [(tag, f"<{tag}>") for tag in CORNERS]
 _USUAL_TAGS = {"name", "bndbox", "difficult", "truncated"}
 _SHAPES = "bndbox", "robndbox", "polygon"
-_MEANINGS = {
-    "difficult": "marks a difficult box",
-    "iscrowd": "marks a crowd",
-    "deleted": "marks a box that was deleted",
-    "rotation": "the box's angle",
-    "angle": "the box's angle",
-}
+_MEANINGS = FLAG_MEANINGS | {"deleted": "marks a box that was deleted", "rotation": ANGLE, "angle": ANGLE}
 
 
 def settle(tree: Tree, files: list[str]) -> list[Part]:
@@ -158,7 +153,7 @@ class _PartReader:
         if not name:
             raise DataError(f"{path}: an <object> has no <name>")
         label = self.labels.add_class(name)
-        kind = box_kind(crowd=is_true(fields.get("iscrowd")), difficult=is_true(fields.get("difficult")))
+        kind = flagged_kind(fields)
         rivals = [tag for tag in fields.keys() - _USUAL_TAGS if attributes.may_be_class(tag, self.part)]
         upright: list[Element | None] = [each for each in item.findall("bndbox") if each.find("xmin") is not None]
         for shape in upright or [None]:
@@ -170,9 +165,8 @@ class _PartReader:
                 continue
             if angle := fields.get("rotation") or fields.get("angle") or shape.findtext("angle"):
                 self.angles[row] = number(angle, path, "the angle")
-            self.labels.add_box(
-                image, label, [number(shape.findtext(tag), path, title) for tag, title in _TITLES], kind
-            )
+            box = [number(shape.findtext(tag), path, title) for tag, title in _TITLES]
+            self.labels.add_box(image, label, box, kind)
 
     def _other_box(self, item: Element, path: str) -> shapes.Box:
         turned = item.find("robndbox")
