@@ -18,9 +18,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
-def python(*arguments, check=True, **environment):
+def python(*arguments, check=True, timeout=120, **environment):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=120)
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=timeout)
     assert not check or result.returncode == 0, result.stderr
     return result
 

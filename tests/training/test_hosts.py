@@ -35,7 +35,8 @@ def hosts():
             for name in names:
                 ip("netns", "add", name)
                 stack.callback(remove, name)
-            ip("-n", names[0], *"link add name cable type veth peer name cable netns".split(), names[1])
+            far_end = "peer", "name", "cable", "netns", names[1]
+            ip("-n", names[0], "link", "add", "name", "cable", "type", "veth", *far_end)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"needs the right to make network namespaces: {error.stderr}")
         for name, address in zip(names, ADDRESSES):

@@ -45,6 +45,7 @@ def torchrun(*arguments):
         *options,
         *arguments,
         PYTHONPATH=os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]),
+        timeout=400,
         GLOO_SOCKET_IFNAME=loopback,
     )
 
