@@ -15,9 +15,11 @@ from helpers import ROOT
 import varifocal
 
 # Those of TensorRT 10.15's list that a detector may need.
-TENSORRT_OPERATORS = """Add Cast Clip Concat Conv Div Equal Exp Expand Flatten Floor Gather GatherElements GatherND
-Gemm Greater Identity LayerNormalization MatMul Max MaxPool Min Mod Mul Neg NonMaxSuppression Pad ReduceMin ReduceSum
-Relu Reshape Resize ScatterND Sigmoid Slice Split Squeeze Sub TopK Transpose Unsqueeze Where"""
+TENSORRT_OPERATORS = """
+Add AveragePool Cast Clip Concat Conv Div Equal Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater
+Identity LayerNormalization MatMul Max MaxPool Min Mod Mul Neg NonMaxSuppression Pad ReduceMin ReduceSum Relu Reshape
+Resize ScatterND Sigmoid Slice Split Squeeze Sub TopK Transpose Unsqueeze Where
+"""
 
 NODE_PROGRAM = """
 import { readFileSync } from "node:fs";

@@ -35,10 +35,10 @@ def _cells(shapes: tuple[tuple[int, int], ...], strides: tuple[int, ...], device
         columns = torch.arange(width, device=device).expand(height, width).flatten()
         rows = torch.arange(height, device=device)[:, None].expand(height, width).flatten()
         positions = torch.stack([columns, rows], 1)
-        zeros = torch.zeros_like(rows)
-        map_sizes = torch.stack([zeros + width, zeros + height], 1)
-        level_strides = zeros[:, None].float() + stride
-        levels.append(Cells(positions, map_sizes, zeros + start, level_strides, positions * level_strides))
+        map_sizes = torch.stack([torch.full_like(rows, width), torch.full_like(rows, height)], 1)
+        level_strides = torch.full((height * width, 1), stride, dtype=torch.float32, device=device)
+        points = positions.float() * stride
+        levels.append(Cells(positions, map_sizes, torch.full_like(rows, start), level_strides, points))
         start = start + height * width
     return Cells(*map(torch.cat, zip(*levels)))
 
@@ -53,35 +53,38 @@ def sample_stars(features: Tensor, cells: Cells, images: Tensor, locations: Tens
     of cells: the location's own row and column, and the two on either side of each edge of its box.
     """
     _, num_locations, channels = features.shape
-    positions = cells.positions.index_select(0, locations)
-    map_sizes = cells.map_sizes.index_select(0, locations)
-    widths = map_sizes[:, :1]
-    columns, column_weights = _lines(positions[:, :1], reach[:, :1], reach[:, 2:3], widths)
-    rows, row_weights = _lines(positions[:, 1:], reach[:, 1:2], reach[:, 3:], map_sizes[:, 1:])
+    # K is the last axis until the features are read, as ONNX Runtime is slow to broadcast along a short one.
+    positions = cells.positions.index_select(0, locations).T
+    map_sizes = cells.map_sizes.index_select(0, locations).T
+    before, after = reach.T.split(2)
+    lines, weights = _lines(positions, before, after, map_sizes)
+    columns, rows = lines.unbind(1)
+    column_weights, row_weights = weights.permute(2, 3, 0, 1).to(features.dtype).contiguous().unbind()
 
     starts = images * num_locations + cells.level_starts.index_select(0, locations)
-    row_starts = starts[:, None] + rows * widths
-    grid = row_starts[:, :, None] + columns[:, None, :]
-    values = features.flatten(0, 1).index_select(0, grid.flatten())
+    row_starts = starts + rows * map_sizes[0]
+    grid = row_starts[:, None] + columns
+    values = features.flatten(0, 1).index_select(0, grid.flatten(0, 1).T.flatten())
 
-    tap_rows = row_weights.to(values.dtype) @ values.view(-1, 5, 5 * channels)
-    taps = column_weights.to(values.dtype)[:, None] @ tap_rows.view(-1, 3, 5, channels)
+    tap_rows = row_weights @ values.view(-1, 5, 5 * channels)
+    taps = column_weights[:, None] @ tap_rows.view(-1, 3, 5, channels)
     return taps.view(-1, TAPS * channels)
 
 
 def _lines(centre: Tensor, before: Tensor, after: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """Along one axis: the five lines of cells to read, [K, 5], and each one's share in the three taps, [K, 3, 5]."""
+    """From [2, K] for x and y: the five lines of cells to read, [5, 2, K], and their shares in the three taps,
+    [3, 5, 2, K]."""
     whole_before = before.floor()
     whole_after = after.floor()
     zero = torch.zeros_like(before)
-    offsets = torch.cat([-whole_before - 1, -whole_before, zero, whole_after, whole_after + 1], 1)
+    offsets = torch.stack([-whole_before - 1, -whole_before, zero, whole_after, whole_after + 1])
     wanted = centre + offsets.long()  # in integers, as half precision cannot hold a position on a wide map
     lines = torch.minimum(wanted.clamp(min=0), size - 1)
 
     past_before = before - whole_before
     past_after = after - whole_after
-    shares = torch.cat([past_before, 1 - past_before, zero + 1, 1 - past_after, past_after], 1)
+    shares = torch.stack([past_before, 1 - past_before, zero + 1, 1 - past_after, past_after])
     shares = shares * (lines == wanted)
     side_of_line = (torch.arange(5, device=centre.device) - 2).sign()
     side_of_tap = torch.arange(3, device=centre.device) - 1
-    return lines, shares[:, None] * (side_of_tap[:, None] == side_of_line)
+    return lines, shares * (side_of_tap[:, None] == side_of_line)[..., None, None]
