@@ -76,6 +76,7 @@ def test_the_json_file_is_written_but_never_over_a_strangers(trained, static, tm
     described = json.loads(static.with_suffix(".json").read_text())
     card = varifocal.load(trained).card
     assert described["classes"] == card.classes
+    assert described["preprocessing"]["stretch"] is False
     assert described["thresholds"] == card.calibration.thresholds
     (tmp_path / "model.json").write_text("mine")
     with pytest.raises(FileExistsError, match=r"model\.json"):

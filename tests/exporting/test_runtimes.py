@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -42,6 +44,12 @@ def expected(trained, tmp_path, monkeypatch):
     return varifocal.load(trained).predict("photo.jpg")
 
 
+def printed_by(page):
+    rows = []
+    exec(program(page, "python"), {"print": lambda *row: rows.append(row)})
+    return rows
+
+
 def copy_here(model):
     shutil.copy(model, ".")
     shutil.copy(model.with_suffix(".json"), ".")
@@ -62,9 +70,14 @@ def test_in_python(request, monkeypatch, expected, page, file):
         monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
         pytest.importorskip("openvino")
     copy_here(request.getfixturevalue(file))
-    rows = []
-    exec(program(page, "python"), {"print": lambda *row: rows.append(row)})
-    assert_same(rows, expected)
+    assert_same(printed_by(page), expected)
+
+    model = json.loads(Path("model.json").read_text())
+    model["preprocessing"]["stretch"] = True
+    Path("model.json").write_text(json.dumps(model))
+    detector = varifocal.load("model.onnx")
+    card = replace(detector.card, preprocessing=replace(detector.card.preprocessing, stretch=True))
+    assert_same(printed_by(page), replace(detector, card=card).predict("photo.jpg"))
 
 
 def test_in_node(static, expected, tmp_path):

@@ -112,6 +112,7 @@ def _describe(card: Card, size: Size | None, *, nms: bool) -> dict[str, Any]:
             "size": size and list(size),
             "long_side": card.preprocessing.long_side,
             "short_side": card.preprocessing.short_side,
+            "stretch": card.preprocessing.stretch,
             "channels": "RGB",
             "range": [0, 255],
             "pad_color": list(card.preprocessing.mean),
