@@ -38,7 +38,8 @@ def blob_detector(classes=CLASSES, levels=None, **runner_attributes):
     runner = BlobRunner()
     vars(runner).update(runner_attributes)
     preprocessing = Preprocessing(SIZE[0], (0, 0, 0), (1, 1, 1), levels=levels)
-    return Detector(runner, Card(list(classes), [1, 2, 3], preprocessing, Suppression("greedy", 0.6, 0.02)))
+    card = Card(list(classes), [1, 2, 3], preprocessing, Suppression("greedy", 0.6, 0.02))
+    return Detector(runner, card)
 
 
 def scene(*patches, size=SIZE):

@@ -31,7 +31,8 @@ def page(trained, tmp_path_factory):
     for path in sorted(data.glob("labels/val/*"))[::2]:  # so that every class has suspects
         path.write_text("")
     detector = varifocal.load(trained)
-    varifocal.evaluate(replace(detector, card=replace(detector.card, classes=NAMES)), data, report=data / "report.html")
+    renamed = replace(detector, card=replace(detector.card, classes=NAMES))
+    varifocal.evaluate(renamed, data, report=data / "report.html")
     return data / "report.html"
 
 

@@ -35,7 +35,8 @@ def test_boxes_follow_their_pixels(tmp_path, crop):
     cv2.imwrite(str(tmp_path / "a.png"), pixels)
     write(tmp_path / "a.csv", "file,xmin,ymin,xmax,ymax\na.png,10,30,70,60")
     split = varifocal.load_dataset(tmp_path).splits["train"]
-    batch = batches_of(split, 128, batch_size=16, crop=crop, augment=bool(crop), flip_vertically=True).get(0, range(16))
+    batches = batches_of(split, 128, batch_size=16, crop=crop, augment=bool(crop), flip=True, flip_vertically=True)
+    batch = batches.get(0, range(16))
     images = batch.images(torch.device("cpu"))
     truth = batch.truth
     for image, box in zip(images[truth.images], truth.boxes, strict=True):
@@ -168,10 +169,8 @@ def test_the_published_recipe(shapes, tmp_path):
     moments = (0, 0), (250, 0.003), (500, 0.006), (60_000, 8 / 12), (85_000, 11 / 12)
     assert [schedule.learning_rate(*moment) / 0.01 for moment in moments] == pytest.approx([0.1, 0.55, 1, 0.1, 0.01])
     detector = varifocal.train(shapes, out=tmp_path, config="vfnet-r50-1x", steps=2, short_side=48, **TINY)
-    assert detector.network.architecture.model == "vfnet" and detector.card.preprocessing.resized((192, 128)) == (
-        72,
-        48,
-    )
+    assert detector.network.architecture.model == "vfnet"
+    assert detector.card.preprocessing.resized((192, 128)) == (72, 48)
 
 
 def test_bad_settings_are_named(tmp_path):

@@ -167,7 +167,8 @@ def _from_mmdetection(path: Path, source: Weights, meta: dict[str, Any]) -> Dete
     if num_classes != 80 or not all(ids):
         ids = list(range(1, num_classes + 1))
     preprocessing = Preprocessing(LONG_SIDE, IMAGENET_MEAN, IMAGENET_STD, SHORT_SIDE, "mmdetection")
-    return Detector(TorchRunner(network), Card(names, ids, preprocessing, Suppression("greedy", 0.6, 0.05)))
+    card = Card(names, ids, preprocessing, Suppression("greedy", 0.6, 0.05))
+    return Detector(TorchRunner(network), card)
 
 
 def _check_mmdetection_config(path: Path, config: str) -> None:

@@ -129,6 +129,7 @@ class _Run:
 
     def __init__(self, card: Card, staging: Path, out: Path, names: list[str], summary: Summary) -> None:
         self.card = card
+        self.levels = card.preprocessing.levels
         self.staging = staging
         self.out = out
         self.names = names
@@ -221,7 +222,7 @@ class _Run:
         if header.pages == 1:
             yield Item(path, name)
             return
-        for number, picture in read_pages(path, self.card.preprocessing.levels, stride):
+        for number, picture in read_pages(path, self.levels, stride):
             yield Item(path, name, number, picture)
 
     def _record(self, item: Item, found: Detections) -> bool:
@@ -243,7 +244,7 @@ class _Run:
     def _draw(self, result: tuple[Item, Detections]) -> None:
         item, found = result
         try:
-            picture = item.picture or read_image(item.path, self.card.preprocessing.levels, long_side=DRAWN_SIDES[1])
+            picture = item.picture or read_image(item.path, self.levels, long_side=DRAWN_SIDES[1])
         except DataError as error:  # it has changed since it was first read
             self._skip(item.path, str(error))
             return
