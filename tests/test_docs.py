@@ -90,6 +90,8 @@ def test_commands_in_the_manual(run, shapes, tmp_path, monkeypatch):
         *["check", "convert", "train", "evaluate", "predict", "export", "compare", "import", "info"]
     }
     for command in commands:
+        if command[0] == "export" and not find_spec("onnxruntime"):  # Python 3.15 has none
+            continue
         quick = "--steps 1 --size 64 --batch-size 2 --no-report" if command[0] in ("train", "compare") else ""
         if "--init" in command:
             shutil.rmtree("run")

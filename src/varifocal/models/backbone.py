@@ -52,7 +52,8 @@ class Backbone(nn.Module):
     def drop_last_expansion(self) -> None:
         """MobileNets end in a 1x1 convolution that widens the map for their classifier. A pyramid only narrows it."""
         if isinstance(self.body, MobileNetV3Features) and self.stages[-1] == len(self.body_strides) - 1:
-            self.channels[-1] = self.body.blocks[-1][0].conv.in_channels
+            last_stage: Any = self.body.blocks[-1]
+            self.channels[-1] = last_stage[0].conv.in_channels
             self.body.blocks[-1] = nn.Identity()
 
     def forward(self, images: Tensor) -> list[Tensor]:

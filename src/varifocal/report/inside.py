@@ -65,12 +65,14 @@ def look_inside(evaluation: Evaluation, seconds: float | None = SECONDS) -> Insi
     if not evaluation.detector or not isinstance(evaluation.detector.runner, TorchRunner):
         return None
     inspection = _Inspection(evaluation)
-    began = time.monotonic()
     labelled = np.flatnonzero(np.diff(evaluation.split.starts))
-    for image in np.random.default_rng(0).permutation(labelled).tolist():
-        inspection.add(image)
+    first, *others = np.random.default_rng(0).permutation(labelled).tolist()
+    inspection.add(first)
+    began = time.monotonic()  # only now, as the first image may have to wait for kernels to compile
+    for image in others:
         if seconds is not None and (time.monotonic() - began > seconds or len(inspection.images) == MOST_IMAGES):
             break
+        inspection.add(image)
     return inspection.summary()
 
 

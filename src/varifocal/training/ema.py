@@ -24,13 +24,14 @@ class EMA:
     @torch.no_grad()
     def update(self, step: int) -> None:
         to_average: list[tuple[torch.Tensor, torch.Tensor]] = list(self._learning)
-        to_copy = []
+        to_copy: list[tuple[torch.Tensor, torch.Tensor]] = []
         for pair, has_mean in zip(zip(self.network.buffers(), self.source.buffers()), self._has_mean):
             (to_average if has_mean else to_copy).append(pair)
         averages, newest = zip(*to_average)
         torch._foreach_lerp_(averages, newest, self._weight(step))
         if to_copy:
-            torch._foreach_copy_(*zip(*to_copy))
+            copies, originals = zip(*to_copy)
+            torch._foreach_copy_(copies, originals)
 
     def _weight(self, step: int) -> float:
         if not self.share:

@@ -185,12 +185,13 @@ def _with_symmetries(settings: Settings, train: Split, card: Card, processes: Pr
     if settings.augment:
         choosers["flip_vertically"] = symmetries.flip_vertically
         choosers["stretch"] = lambda: choose_stretch(train, card.preprocessing.levels)
+    chosen: dict[str, Any] = {}
     for name, choose in choosers.items():
         if getattr(settings, name) is None:
             choice = choose()
             processes.say(f"{name} = {str(choice.value).lower()}: {choice.reason}")
-            settings = replace(settings, **{name: choice.value})
-    return settings
+            chosen[name] = choice.value
+    return replace(settings, **chosen)
 
 
 def _as_settings(architecture: Architecture) -> dict[str, Any]:

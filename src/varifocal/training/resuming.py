@@ -46,12 +46,12 @@ def _changed(plan: Plan, history: History, changes: dict[str, Any], keep_lr: boo
     old = plan.settings
     new = replace(old, **changes)
     card = plan.card
-    assert old.batch_size and new.batch_size and new.size and new.crop and old.lr
+    assert old.batch_size and old.crop and old.lr
     if "size" in changes:
-        new = replace(new, crop=min(new.crop, new.size))
-        card = replace(card, preprocessing=replace(card.preprocessing, long_side=new.size))
+        new = replace(new, crop=min(old.crop, changes["size"]))
+        card = replace(card, preprocessing=replace(card.preprocessing, long_side=changes["size"]))
     if "batch_size" in changes:
-        batch_ratio = new.batch_size / old.batch_size
+        batch_ratio = changes["batch_size"] / old.batch_size
         if not keep_lr:
             new = replace(new, lr=scaled_rate(old.lr, old.optimizer, batch_ratio))
         if not old.steps:  # go on from the same epoch

@@ -144,7 +144,7 @@ def write_metrics(folder: Path, history: History) -> None:
 def write_settings(folder: Path, plan: Plan, data: DataPaths, precision: str) -> None:
     versions = {name: version(name) for name in ("varifocal", "torch", "timm", "numba", "numpy")}
     record = {
-        "data": os.fspath(data) if isinstance(data, str | os.PathLike) else list(map(os.fspath, data)),
+        "data": os.fspath(data) if isinstance(data, str | os.PathLike) else [os.fspath(each) for each in data],
         "settings": asdict(plan.settings) | {"precision": precision},
         "contents": plan.data,
         "versions": versions | {"python": platform.python_version()},

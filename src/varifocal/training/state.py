@@ -131,7 +131,7 @@ class TrainState:
 
     def _restore_optimizers(self, saved: dict[str, Tensor]) -> None:
         parameters = dict(self.network.named_parameters())
-        optimizer_of = {}
+        optimizer_of: dict[Tensor, torch.optim.Optimizer] = {}
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 optimizer_of |= dict.fromkeys(group["params"], optimizer)

@@ -96,7 +96,7 @@ def _train(
     """Begin the run or take it up, and finish it. Gives its history and its splits."""
     saved = processes.broadcast(run_folder.read_checkpoint(folder) if processes.is_main_process else None)
     if saved is None:
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         history = History()
         splits = split_for_training(dataset)
         torch.manual_seed(Settings(**request.given).seed)

@@ -50,7 +50,7 @@ class Validator:
                 break
             own[this_rank[image]] = found
 
-        by_image = {}
+        by_image: dict[int, Detections] = {}
         for part, signal in self.processes.all_gather((own, interruption.signal)):
             if signal:
                 return None

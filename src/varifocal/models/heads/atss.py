@@ -24,7 +24,8 @@ from varifocal.models.heads.positives import Positives, weighted_mean
 
 SHAPES = (64, 1), (128, 2), (256, 4)  # width and depth, for a small, a middling and a large backbone
 ANCHOR_SIDE = 8  # in strides
-DELTA_SCALE = 0.1, 0.1, 0.2, 0.2
+CENTRE_DELTA_SCALE = 0.1
+SIZE_DELTA_SCALE = 0.2
 BOX_WEIGHT = 2
 
 
@@ -97,7 +98,8 @@ class ATSSHead(DenseHead):
 
 
 def _decode(anchor_boxes: Tensor, deltas: Tensor) -> Tensor:
-    return anchors.decode(anchor_boxes, deltas * deltas.new_tensor(DELTA_SCALE))
+    scaled = torch.cat([CENTRE_DELTA_SCALE * deltas[..., :2], SIZE_DELTA_SCALE * deltas[..., 2:]], -1)
+    return anchors.decode(anchor_boxes, scaled)
 
 
 @dense_builder(SHAPES, box_loss="giou", assigner="atss")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -145,7 +145,7 @@ def _peaks(keypoints: Keypoints, height: int, width: int, top_k: int) -> Peaks:
     return Peaks(points, logits.sigmoid() * is_wanted, labels, keypoints.embeddings.gather(1, cells))
 
 
-def _peak_count(logits: Tensor, top_k: int) -> int:
+def _peak_count(logits: Tensor, top_k: int) -> Any:
     """Enough for each image of [B, N] `logits`. A graph must be ready for any crowd."""
     count = top_k
     if not torch.compiler.is_exporting():

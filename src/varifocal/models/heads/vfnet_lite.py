@@ -110,7 +110,7 @@ class GatedStarHead(DenseHead):
     def decode(self, raw: HeadOutputs, min_score: float, per_level: int) -> Predictions:
         batch_size, num_locations, _ = raw.gate.shape
         wanted = torch.sym_max(num_locations // GATE_SHARE, -(-per_level // CANDIDATES_PER_STAR))
-        count = torch.sym_min(wanted, num_locations)
+        count: Any = torch.sym_min(wanted, num_locations)  # symbolic during export
         locations = raw.gate[..., 0].topk(count, sorted=False).indices
         images = torch.arange(batch_size, device=locations.device)[:, None].expand_as(locations)
         logits, found = self.score_and_refine(raw, images.flatten(), locations.flatten())
@@ -186,6 +186,7 @@ def _output_layer(inputs: int, outputs: int) -> nn.Linear:
 
 
 class VFNetLite(DenseDetector):
+    head: GatedStarHead
     nms_iou = 0.55
     min_score = 0.02
     vote = True
