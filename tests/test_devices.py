@@ -1,12 +1,20 @@
 import math
+import platform
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_near, python
+from helpers import ROOT, TINY, assert_near, python
 
+import varifocal
 from varifocal.training import checkpoints, muon
+from varifocal.training.memory import release_free_memory
+from varifocal.training.processes import Processes
 from varifocal.training.run_folder import History
+from varifocal.training.settings import Settings
+from varifocal.training.state import TrainState
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -57,3 +65,34 @@ def test_muon_applies_its_polynomial_to_each_singular_value(shape, rank):
     optimizer.dtype = torch.float32
     optimizer.step()
     assert_near(weight, -step.reshape(shape), 2e-3)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's heap")
+def test_gaps_in_the_heap_go_back_to_the_system():
+    def resident_megabytes():
+        return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+
+    blocks = [np.ones(100_000, np.uint8) for _ in range(1000)]
+    del blocks[::2]
+    before = resident_megabytes()
+    release_free_memory()
+    assert resident_megabytes() < before - 30
+
+
+def test_machines_with_other_data_are_refused(shapes, tmp_path, monkeypatch):
+    def with_another(_, value):
+        return [value, value | {"the train images": "3"} if isinstance(value, dict) else value]
+
+    monkeypatch.setattr(Processes, "all_gather", with_another)
+    with pytest.raises(ValueError, match=r"differ in the train images: 16 .* and 3 in process 1"):
+        varifocal.train(shapes, out=tmp_path, steps=1, **TINY)
+
+
+def test_unlike_devices_train_in_float32(monkeypatch):
+    monkeypatch.setattr(Processes, "all_gather", lambda *_: ["bfloat16", "float16"])
+    monkeypatch.setattr("varifocal.training.state.best_precision", lambda _: "bfloat16")
+    monkeypatch.setattr(muon, "has_bfloat16", lambda _: True)
+    network = varifocal.create("fcos", backbone="test_resnet", num_classes=1, pretrained=False, width=32)
+    state = TrainState(network, Settings(optimizer="muon"), Processes(torch.device("cpu")))
+    assert state.precision == "float32"
+    assert [each.dtype for each in state.optimizers if isinstance(each, muon.Muon)] == [torch.float32]

@@ -150,10 +150,11 @@ def task_aligned(
         competing = in_box if inside_first else _touching(predicted, true_boxes, images)
         objects, locations = pairs_to_check(competing)
         scores = logits[images[objects], locations, labels[objects]].float().sigmoid()
+        products = scores**alpha * ious_of(objects, locations) ** beta
         alignment = true_boxes.new_zeros(in_box.shape)
-        alignment[objects, locations] = scores**alpha * ious_of(objects, locations) ** beta
+        alignment[objects, locations] = products.where(competing[objects, locations], 0)
 
-        best = alignment.where(competing, 0).topk(min(top_k, len(points)))
+        best = alignment.topk(min(top_k, len(points)))
         objects = row_indices(true_boxes)
         is_match = (best.values > 0) & in_box.gather(1, best.indices)
         return Matches(objects, best.indices, ious_of(objects, best.indices).where(is_match, -torch.inf))

@@ -83,7 +83,7 @@ def _choose_at_once(matched: Tensor, last_positives: Tensor, anchors: Tensor, tr
 
 def _shares(is_free: Tensor, images: Tensor, takes_part: Tensor) -> Tensor:
     """[objects, N]: each image's free locations, dealt out in turn to those of its objects that take part."""
-    counts = images.new_zeros(len(is_free)).index_add_(0, images, takes_part.long()).clamp(min=1)
+    counts = images.new_zeros(len(is_free), dtype=INDEX).index_add_(0, images, takes_part.to(INDEX)).clamp(min=1)
     location_turns = (is_free.cumsum(1) % counts[:, None]).where(is_free, -1)
     object_turns = takes_part.cumsum(0) % counts[images]
     return location_turns[images] == object_turns[:, None]

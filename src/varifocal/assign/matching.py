@@ -16,7 +16,7 @@ BACKGROUND = -1
 IGNORED = -2
 PAIRS_AT_ONCE = 2_000_000  # of an object and a location; this bounds memory
 GPU_CHUNK_FACTOR = 4  # there, each operator has a fixed cost
-INDEX = torch.int32  # for `scatter_reduce`, which many Macs cannot do in int64
+INDEX = torch.int32  # for `scatter_reduce` and `index_add`, which many Macs cannot do in int64
 
 
 class Matches(NamedTuple):

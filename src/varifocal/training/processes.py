@@ -13,7 +13,7 @@ import torch
 from torch import distributed, nn
 
 from varifocal import console
-from varifocal.devices import choose_device
+from varifocal.devices import choose_device, upload
 
 TIMEOUT = timedelta(hours=1)  # the longest wait for another process, which may be reading a large data set
 # Gloo's errors have no class of their own.
@@ -58,7 +58,7 @@ class Processes:
         """Decisions that rest on clocks or signals use this, so that all processes take them alike."""
         if self.world_size == 1:
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        tensor = upload(torch.tensor(values, dtype=torch.float64), self.device)
         distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         return tensor.tolist()
 

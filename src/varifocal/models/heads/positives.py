@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, distributed
 
 from varifocal.assign import IGNORED, Truth
+from varifocal.assign.matching import INDEX
 from varifocal.losses import IGNORE
 from varifocal.models.heads.grid import gather_rows
 
@@ -53,7 +54,8 @@ class Positives(NamedTuple):
 
 def counts_of(indices: Tensor, size: int) -> Tensor:
     """How often each index occurs. `bincount` would wait for a GPU, to learn the largest."""
-    return indices.new_zeros(size).index_add_(0, indices, torch.ones_like(indices))
+    ones = torch.ones_like(indices, dtype=INDEX)
+    return ones.new_zeros(size).index_add_(0, indices, ones)
 
 
 def sum_over_processes(value: Tensor) -> Tensor:
