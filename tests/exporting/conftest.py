@@ -3,6 +3,11 @@ import pytest
 import varifocal
 
 
+@pytest.fixture(scope="session", autouse=True)
+def runtime():
+    pytest.importorskip("onnxruntime")
+
+
 @pytest.fixture(scope="session")
 def any_size(trained, tmp_path_factory):
     path = tmp_path_factory.mktemp("any-size") / "model.onnx"

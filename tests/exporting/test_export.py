@@ -49,6 +49,14 @@ assert set(seen) == {"1"}
     python("-c", script, any_size, trained / "data", tmp_path)
 
 
+def test_a_file_of_format_version_1_finds_what_its_model_found():
+    saved = ROOT / "tests/saved"
+    expected = json.loads((saved / "version1/detections.json").read_text())
+    found = varifocal.load(saved / "version1/model.onnx").predict(saved / expected[0]["image"])
+    assert found.names == [each["label"] for each in expected]
+    np.testing.assert_allclose(found.boxes, [each["box"] for each in expected], atol=0.01)
+
+
 def test_a_model_cannot_read_other_files(static, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(onnx.load(static), "model.onnx", save_as_external_data=True, location="private.bin")

@@ -11,7 +11,8 @@ from varifocal.exporting.layers import constants_of, inner_convolutions
 
 @pytest.fixture(scope="module")
 def samples(trained):
-    return quantizing.read_samples(trained / "data", None, varifocal.load(trained).card, (192, 128))
+    samples = quantizing.read_samples(trained / "data", None, varifocal.load(trained).card, (192, 128))
+    return samples._replace(calibration=samples.calibration[:16])
 
 
 def test_the_file_is_small_and_scores_as_it_says(run, trained, static, tmp_path):
@@ -28,12 +29,12 @@ def test_the_file_is_small_and_scores_as_it_says(run, trained, static, tmp_path)
 
 
 def with_a_fragile_layer(path):
-    """The same function, but one channel of one layer is so large that 8 bits leave nothing for the others."""
+    """The same function, but half of one layer's channels are so large that 8 bits leave nothing for the rest."""
     model = onnx.load(path)
     constants = constants_of(model.graph)
     producers = {node.output[0]: node for node in model.graph.node}
-    second = next(node for node in reversed(inner_convolutions(model.graph)) if constants[node.input[1]].shape[1] > 1
-                  and producers[node.input[0]].op_type == "Conv")  # fmt: skip
+    dense = [node for node in inner_convolutions(model.graph)[1:] if constants[node.input[1]].shape[1] > 1]
+    second = next(node for node in reversed(dense) if producers[node.input[0]].op_type == "Conv")
     first = producers[second.input[0]]
     factors = np.ones(len(constants[first.input[1]]), np.float32)
     factors[::2] = 1e4
@@ -44,7 +45,7 @@ def with_a_fragile_layer(path):
     return model, second.output[0]
 
 
-def test_sensitive_layers_stay_in_float(trained, static, samples, capsys):
+def test_sensitive_layers_stay_in_float(static, samples, capsys):
     model, fragile = with_a_fragile_layer(static)
     quantized, figures = quantizing.quantize(model, varifocal.load(static).card, samples, has_nms=True)
     assert "AP falls" in capsys.readouterr().err

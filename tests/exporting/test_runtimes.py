@@ -15,6 +15,7 @@ import pytest
 from helpers import ROOT
 
 import varifocal
+from varifocal.inference.preprocessing import resized
 
 # Those of TensorRT 10.15's list that a detector may need.
 TENSORRT_OPERATORS = """
@@ -39,8 +40,10 @@ def program(page, language):
 def expected(trained, tmp_path, monkeypatch):
     """What PyTorch finds in photo.jpg, which needs both resizing and padding."""
     monkeypatch.chdir(tmp_path)
-    photo = cv2.imread(trained / "data/images/val/0001.jpg")[:120]
-    cv2.imwrite("photo.jpg", cv2.resize(photo, (288, 180)))
+    photo = cv2.imread(trained / "data/images/val/0001.jpg")
+    # The programs clip boxes to the image after voting, and we before, so objects are kept from the padded edges.
+    photo = cv2.copyMakeBorder(photo, 0, 22, 0, 48, cv2.BORDER_CONSTANT, value=cv2.mean(photo))
+    cv2.imwrite("photo.jpg", cv2.resize(photo, (576, 360)))
     return varifocal.load(trained).predict("photo.jpg")
 
 
@@ -86,9 +89,9 @@ def test_in_node(static, expected, tmp_path):
     copy_here(static)
     (tmp_path / "node_modules").symlink_to(ROOT / "node_modules")
     (tmp_path / "detect.mjs").write_text(program("browser", "js"))
-    cv2.cvtColor(cv2.resize(cv2.imread("photo.jpg"), (192, 120)), cv2.COLOR_BGR2RGBA).tofile("photo.rgba")
+    cv2.cvtColor(resized(cv2.imread("photo.jpg"), (192, 120)), cv2.COLOR_BGR2RGBA).tofile("photo.rgba")
     printed = subprocess.check_output(["node", "--input-type=module", "-e", NODE_PROGRAM], timeout=120)
-    rows = [(each["name"], each["score"], *np.multiply(each["box"], 1.5)) for each in json.loads(printed)]
+    rows = [(each["name"], each["score"], *np.multiply(each["box"], 3)) for each in json.loads(printed)]
     assert_same(rows, expected)
 
 

@@ -1,6 +1,7 @@
 """Choosing the ranges and the layers for int8, by what they do to the user's own data."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from varifocal.console import say
 from varifocal.data import load_dataset
 from varifocal.evaluation.evaluate import score_detector
 from varifocal.evaluation.selection import select_images
-from varifocal.exporting.int8 import Range, in_int8, quantized_tensors
+from varifocal.exporting.int8 import Encoding, in_int8, quantized_tensors
 from varifocal.exporting.layers import convolutions, inner_convolutions
 from varifocal.inference.card import Card
 from varifocal.inference.onnx_runner import OnnxRunner, graph_input
@@ -19,6 +20,7 @@ from varifocal.inference.preprocessing import Size, prepare
 from varifocal.records import DataError, DataPaths, Split
 
 CALIBRATION_IMAGES = 64
+SAMPLED_VALUES = 2**18  # of each feature map
 SENSITIVITY_IMAGES = 4
 SCORED_IMAGES = 500
 MAX_AP_LOSS = 0.01
@@ -33,8 +35,8 @@ class Samples(NamedTuple):
 
 def read_samples(data: DataPaths, format: str | None, card: Card, size: Size | None) -> Samples:
     dataset = load_dataset(data, format=format, with_test=False)
-    if not all(split.has_pictures for split in dataset.splits.values()):
-        raise DataError(f"{dataset.root}: int8 needs the images")
+    if not dataset.has_pictures:
+        raise dataset.error("int8 needs the images")
     _, validation, train = select_images(dataset, None, card)
     inputs = []
     for path in (train or validation).sample(CALIBRATION_IMAGES).paths:
@@ -84,30 +86,35 @@ def quantize(model: Any, card: Card, samples: Samples, *, has_nms: bool) -> tupl
 def _attempts(model: Any, images: list[ndarray]) -> Iterator[tuple[Any, int]]:
     """Graphs with ever fewer layers in int8, and the number of those."""
     layers = inner_convolutions(model.graph)
-    ranges = _ranges(model, quantized_tensors(model.graph, layers), images)
-    yield in_int8(model, layers, ranges), len(layers)
+    encodings = _calibrate(model, quantized_tensors(model.graph, layers), images)
+    yield in_int8(model, layers, encodings), len(layers)
 
-    errors = _errors(model, layers, ranges, images[:SENSITIVITY_IMAGES])
+    errors = _errors(model, layers, encodings, images[:SENSITIVITY_IMAGES])
     by_error = [layers[index] for index in np.argsort(errors)]
     for count in dict.fromkeys(int((1 - share) * len(layers)) for share in FLOAT_SHARES):
         if count:
-            yield in_int8(model, by_error[:count], ranges), count
+            yield in_int8(model, by_error[:count], encodings), count
 
 
-def _ranges(model: Any, names: list[str], images: list[ndarray]) -> dict[str, Range]:
-    """The mean of the images' extremes, as one odd image would stretch the overall ones."""
-    extremes = [[(each.min(), each.max()) for each in tensors] for tensors in _watch(model, names, images)]
-    return {name: Range(*pair) for name, pair in zip(names, np.mean(extremes, 0).tolist())}
+def _calibrate(model: Any, names: list[str], images: list[ndarray]) -> dict[str, Encoding]:
+    rng = np.random.default_rng(0)
+    values = defaultdict(list)
+    channel_means = defaultdict(list)
+    for tensors in _watch(model, names, images):
+        for name, tensor in zip(names, tensors):
+            values[name].append(rng.choice(tensor.ravel(), SAMPLED_VALUES // len(images)))
+            channel_means[name].append(tensor.mean((0, 2, 3)))
+    return {name: Encoding.fit(np.concatenate(values[name]), np.mean(channel_means[name], 0)) for name in names}
 
 
-def _errors(model: Any, layers: list[Any], ranges: dict[str, Range], images: list[ndarray]) -> list[float]:
+def _errors(model: Any, layers: list[Any], encodings: dict[str, Encoding], images: list[ndarray]) -> list[float]:
     """For each layer, how much it alone in int8 changes what the last convolutions give."""
     inner = {layer.output[0] for layer in layers}
     last = [layer.output[0] for layer in convolutions(model.graph) if layer.output[0] not in inner]
     expected = [each for tensors in _watch(model, last, images) for each in tensors]
     errors = []
     for layer in layers:
-        found = [each for tensors in _watch(in_int8(model, [layer], ranges), last, images) for each in tensors]
+        found = [each for tensors in _watch(in_int8(model, [layer], encodings), last, images) for each in tensors]
         errors.append(sum(map(_relative_error, found, expected, strict=True)))
     return errors
 
