@@ -28,9 +28,12 @@ LOADERS = "from varifocal import load_dataset as load", "from pycocotools.coco i
 
 
 def generate(path, scale):
-    rng, images, count = np.random.default_rng(0), int(118_000 * scale), int(860_000 * scale)
+    rng = np.random.default_rng(0)
+    images = int(118_000 * scale)
+    count = int(860_000 * scale)
     boxes = (rng.random((count, 4)) * [400, 300, 230, 170] + 2).round(2).tolist()
-    owners, classes = rng.integers(images, size=count).tolist(), rng.integers(80, size=count).tolist()
+    owners = rng.integers(images, size=count).tolist()
+    classes = rng.integers(80, size=count).tolist()
     document = {
         "images": [{"id": i, "file_name": f"{i:012}.jpg", "width": 640, "height": 480} for i in range(images)],
         "annotations": [

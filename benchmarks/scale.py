@@ -50,7 +50,8 @@ def seconds(function, *arguments, **options):
 
 def generate_coco(folder, images, *, objects=7, detections=20, categories=80, side=64, in_folder=10**9):
     """Tiny pictures, so that the labels' cost shows. Each folder has the same names, as the frames of videos do."""
-    rng, owners = np.random.default_rng(0), np.arange(objects * images) // objects
+    rng = np.random.default_rng(0)
+    owners = np.arange(objects * images) // objects
     names = [f"{image // in_folder}/{image % in_folder}.jpg" for image in range(images)]
     Image.new("RGB", (side, side)).save(picture := io.BytesIO(), "JPEG")
     for name in names:
@@ -129,7 +130,8 @@ def untrained(model, classes, size):
 def time_detectors(_):
     columns = "Train, 3 classes, 10 objects", "1,000 objects", "1,203 classes", "Predict, 3 classes", "1,203 classes"
     heading("Detectors on mobilenetv4_conv_small, ms for one 512x384 image, and the lower bound", "Model", *columns)
-    images, pixels = torch.randn(1, 3, 384, 512), np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)
+    images = torch.randn(1, 3, 384, 512)
+    pixels = np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)
 
     def step(detector, objects):
         truth = Truth.of([random_boxes(objects, (512, 384))], [torch.randint(len(detector.classes), (objects,))])
@@ -140,7 +142,8 @@ def time_detectors(_):
         sum(each.sum() for each in outputs if getattr(each, "requires_grad", False)).backward()
 
     for model in MODELS:
-        few, many = untrained(model, 3, 512), untrained(model, 1203, 512)
+        few = untrained(model, 3, 512)
+        many = untrained(model, 1203, 512)
         calls = step(few, 10), step(few, 1000), step(many, 10), *(partial(d.predict, pixels) for d in (few, many))
         bare_calls = [partial(bare_step, detector) for detector in (few, few, many)]
         bare_calls += [
@@ -152,7 +155,8 @@ def time_detectors(_):
 
 def time_photos(scratch):
     heading("Photographs, at size 512", "Megapixels", "Predict, ms", "Pillow decodes it, ms", "With `tile=512`, ms")
-    detector, texture = untrained("vfnet-lite", 3, 512), np.random.default_rng(0).integers(0, 256, (300, 450, 3), "u1")
+    detector = untrained("vfnet-lite", 3, 512)
+    texture = np.random.default_rng(0).integers(0, 256, (300, 450, 3), "u1")
     for size in (1920, 1280), (6000, 4000):
         Image.fromarray(texture).resize(size).save(path := scratch / "photo.jpg", quality=90)
         predict = partial(detector.predict, path)

@@ -21,7 +21,8 @@ from varifocal.report.suspects import find_suspects
 
 def best_f1(split, found):
     """With a threshold for each class, chosen on these very detections (Dinkelbach's iteration)."""
-    right, f1 = match(split, found) >= 0, 0
+    right = match(split, found) >= 0
+    f1 = 0
     ranked = [right[found.labels == c][np.argsort(-found.scores[found.labels == c])] for c in set(found.labels)]
     for _ in range(20):
         cuts = [np.r_[0, (2 * own - f1).cumsum()].argmax() for own in ranked]
@@ -39,16 +40,20 @@ def tiled_ap50(detector, split, classes, columns=6):
     shifts = np.tile(np.stack(np.divmod(split.box_images(), columns)[::-1], 1) * size, 2)
     one = {"paths": [""], "ids": [1], "sizes": size[None], "starts": np.array([0, len(split.boxes)])}
     stitched = replace(split, boxes=split.boxes + shifts, **one)
-    singly, tiled = detector.predict([*pixels], threshold=0), detector.predict(picture, threshold=0, tile=max(size))
+    singly = detector.predict([*pixels], threshold=0)
+    tiled = detector.predict(picture, threshold=0, tile=max(size))
     pairs = (split, singly), (stitched, [tiled])
     return [coco_figures(run_coco(part, len(classes), Scored.of(found)), classes)["AP50"] for part, found in pairs]
 
 
 def planted_mistakes_found(evaluation, seed):
     """Remove or relabel a tenth of the boxes. The share of those among as many top suspects."""
-    split, rng = evaluation.split, np.random.default_rng(seed)
-    changed, images = rng.permutation(len(split.boxes))[: len(split.boxes) // 10], split.box_images()
-    labels, keep = split.labels.copy(), np.ones(len(split.boxes), bool)
+    split = evaluation.split
+    rng = np.random.default_rng(seed)
+    changed = rng.permutation(len(split.boxes))[: len(split.boxes) // 10]
+    images = split.box_images()
+    labels = split.labels.copy()
+    keep = np.ones(len(split.boxes), bool)
     labels[changed[::2]] = [rng.choice(np.setdiff1d(split.labels, label)) for label in labels[changed[::2]]]
     keep[changed[1::2]] = False
     columns = {"boxes": split.boxes, "labels": labels, "kinds": split.kinds, "areas": split.areas}

@@ -38,7 +38,9 @@ def save(name):
 
 def imbalance(detector, split):
     """Where a trained model's locations lie, and where each loss comes from."""
-    logits, labels, classes = [], [], len(detector.classes)
+    logits = []
+    labels = []
+    classes = len(detector.classes)
     for image, path in enumerate(split.paths):
         images = detector.runner.images([prepare(path, detector.card.preprocessing)], detector.card)
         rows = split.rows(image)
@@ -47,8 +49,10 @@ def imbalance(detector, split):
             diagnostics = detector.network.diagnose(images, truth)
         logits.append(diagnostics.logits[0])
         labels.append(diagnostics.labels[0])
-    logits, labels = torch.cat(logits), torch.cat(labels)
-    scores, background = logits.amax(1).sigmoid(), labels == classes
+    logits = torch.cat(logits)
+    labels = torch.cat(labels)
+    scores = logits.amax(1).sigmoid()
+    background = labels == classes
     counts, shares = panels()
     for name, own in ("background", background), ("on an object", ~background):
         counts.hist(scores[own], np.linspace(0, 1, 41), log=True, alpha=0.7, label=f"{name}: {own.sum():,}")
@@ -79,7 +83,8 @@ def focal_curves():
 
 def asymmetry():
     negatives, positives = panels()
-    logits, zeros = CHANCES.logit(), torch.zeros_like(CHANCES)
+    logits = CHANCES.logit()
+    zeros = torch.zeros_like(CHANCES)
     negatives.plot(CHANCES, losses.sigmoid_cross_entropy(logits, zeros), "k--", label="cross entropy")
     negatives.plot(CHANCES, losses.varifocal_loss(logits, zeros), "C3", label="Varifocal")
     negatives.set(title="Background is damped", xlabel="score", ylabel="loss", ylim=(0, 2))
@@ -95,7 +100,8 @@ def asymmetry():
 
 def star_and_refinement(evaluation):
     star = look_inside(evaluation).star
-    middle, reach = star.points[4], 1.1 * (star.first[2:] - star.first[:2]).max()
+    middle = star.points[4]
+    reach = 1.1 * (star.first[2:] - star.first[:2]).max()
     sampling, refining = plt.subplots(1, 2, figsize=(7, 3.7), layout="constrained")[1]
     for axes, title in (sampling, "The first box and its nine points"), (refining, "The refined box, in white"):
         image = Image.open(evaluation.split.paths[star.image])

@@ -14,7 +14,8 @@ def use_varifocal_loss(model):
     """Replace the classification loss, so that each anchor's score learns the IoU of its box."""
 
     def compute_loss(targets, outputs, anchors, matches):
-        logits, deltas = outputs["cls_logits"], outputs["bbox_regression"].detach()
+        logits = outputs["cls_logits"]
+        deltas = outputs["bbox_regression"].detach()
         labels = torch.full(logits.shape[:2], logits.shape[2], device=logits.device)  # all background
         quality = torch.zeros(logits.shape[:2], device=logits.device)
         for image, (target, matched) in enumerate(zip(targets, matches)):

@@ -37,7 +37,8 @@ def shared():
 @pytest.fixture(params=["numba", "torch", "triton", "torch-cuda"])
 def device(request):
     """Each backend in turn, and the device that its tensors live on."""
-    backend, on_gpu = request.param.removesuffix("-cuda"), request.param in ("triton", "torch-cuda")
+    backend = request.param.removesuffix("-cuda")
+    on_gpu = request.param in ("triton", "torch-cuda")
     if backend == "triton":
         pytest.importorskip("triton")
     if request.param == "torch-cuda" and not torch.cuda.is_available():

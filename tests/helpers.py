@@ -33,7 +33,8 @@ def example(name):
 
 def assert_near(actual, expected, tolerance):
     """The largest error, relative to the largest expected value."""
-    actual, expected = torch.as_tensor(actual).detach().cpu().double(), torch.as_tensor(expected).detach().double()
+    actual = torch.as_tensor(actual).detach().cpu().double()
+    expected = torch.as_tensor(expected).detach().double()
     assert actual.shape == expected.shape
     if expected.numel():
         assert (actual - expected).abs().max() <= tolerance * expected.abs().max()

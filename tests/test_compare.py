@@ -29,7 +29,8 @@ def test_the_table_says_what_is_within_the_noise():
 
 def test_combinations_get_equal_steps_and_an_interrupted_comparison_resumes(shapes, tmp_path, monkeypatch):
     options = TINY | {"models": "vfnet-lite,atss", "switches": "refine", "seeds": 2, "steps": 3}
-    step, calls = TrainState.step, []
+    step = TrainState.step
+    calls = []
 
     def failing_once(*arguments):
         calls.append(None)

@@ -22,7 +22,8 @@ def run(folder, contents, then=lambda: None, inputs=()):
 
 
 def test_save_replaces_only_its_own_unchanged_files(tmp_path):
-    model, notes = tmp_path / "new/m.onnx", tmp_path / "new/m.json"
+    model = tmp_path / "new/m.onnx"
+    notes = tmp_path / "new/m.json"
     files.save({model: b"1"}, "export")
     files.save({model: b"2"}, "export")
     with pytest.raises(FileExistsError, match="not written by evaluate"):

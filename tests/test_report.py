@@ -129,12 +129,11 @@ def test_the_look_inside(trained):
 def test_planted_mistakes_come_first(shapes):
     split = varifocal.load_dataset(shapes).splits["train"]
     scores = np.full(len(split.boxes), 0.8)
-    found, labels, boxes = (
-        Scored(split.box_images(), split.boxes, scores, split.labels, scores),
-        split.labels.copy(),
-        split.boxes.copy(),
-    )
-    labels[3], boxes[10] = (labels[3] + 1) % 4, [900, 900, 910, 910]
+    found = Scored(split.box_images(), split.boxes, scores, split.labels, scores)
+    labels = split.labels.copy()
+    boxes = split.boxes.copy()
+    labels[3] = (labels[3] + 1) % 4
+    boxes[10] = [900, 900, 910, 910]
     suspects = find_suspects(replace(split, labels=labels, boxes=boxes), found, np.full(4, 0.5))
     expected = [("another class", split.boxes[3]), ("no label", split.boxes[10]), ("nothing seen", boxes[10])]
     assert [(s.fault, s.box.tolist()) for s in suspects] == [(fault, box.tolist()) for fault, box in expected]

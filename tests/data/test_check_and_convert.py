@@ -23,7 +23,8 @@ def test_every_fault_is_named_and_counted(tmp_path):
         write_image(tmp_path / f"{name}.jpg", (400, 200))
     write(tmp_path / "train/cut.jpg", (tmp_path / "train/cut.jpg").read_bytes()[:-900])
     shutil.copy(tmp_path / "train/a.jpg", tmp_path / "val/copy.jpg")
-    header, good = "file,class,xmin,ymin,xmax,ymax,width,height\n", "cat,10,10,90,90"
+    header = "file,class,xmin,ymin,xmax,ymax,width,height\n"
+    good = "cat,10,10,90,90"
     faults = [
         good,
         good,
@@ -41,7 +42,8 @@ def test_every_fault_is_named_and_counted(tmp_path):
     ]
     write(tmp_path / "train.csv", header + "\n".join(rows))
     write(tmp_path / "val.csv", header + f"v.jpg,{good}\ncopy.jpg,{good}")
-    before, result = snapshot(tmp_path), varifocal.check(tmp_path, size=256)
+    before = snapshot(tmp_path)
+    result = varifocal.check(tmp_path, size=256)
     found = Counter()
     for problem in result["problems"]:
         found[problem["kind"], Path(problem["file"]).name] += problem["number"]
@@ -94,7 +96,8 @@ def assert_round_trip(source, formats, folder):
 
 @pytest.fixture
 def awkward(tmp_path):
-    names, rng = ["=1+1", 'b\u00e4r; <b>&"x"', "no", "'-x"], np.random.default_rng(0)
+    names = ["=1+1", 'b\u00e4r; <b>&"x"', "no", "'-x"]
+    rng = np.random.default_rng(0)
     files = ["x/a.jpg", "y/a.jpg", "y/A.png", "x/two words.v2.jpg", "x/empty.jpg"]
     for split in "train", "val":
         for file in files:

@@ -15,7 +15,8 @@ from varifocal import DataError, load_dataset
 from varifocal.data.images import as_picture, fit_levels, is_image, read_header, read_image, read_pages
 
 PIXELS = np.zeros((32, 48, 3), np.uint8)
-PIXELS[:16, :16], PIXELS[16:, 32:] = 200, 100
+PIXELS[:16, :16] = 200
+PIXELS[16:, 32:] = 100
 
 
 def exif(orientation):
@@ -46,7 +47,8 @@ def test_what_is_transparent_is_white(tmp_path):
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "avif"])
 def test_images_come_out_upright(tmp_path, orientation, suffix):
-    stored, path = Image.fromarray(PIXELS), tmp_path / f"a.{suffix}"
+    stored = Image.fromarray(PIXELS)
+    path = tmp_path / f"a.{suffix}"
     stored.save(path, exif=exif(orientation), lossless=True)
     stored.info["exif"] = exif(orientation).tobytes()
     upright = ImageOps.exif_transpose(stored)

@@ -42,7 +42,8 @@ def test_one_part(tmp_path, files):
     assert not load_dataset(tmp_path).has_splits
 
 
-USUAL, NAMES = ("train", "valid", "test"), "names: [cat, dog]\n"
+USUAL = ("train", "valid", "test")
+NAMES = "names: [cat, dog]\n"
 SPLIT_UP = [
     each_split(USUAL, {"{}/a.jpg": None, "{}/_annotations.coco.json": coco()})
     | {"valid/_annotations.coco.json": coco(ids=(2, 1))},

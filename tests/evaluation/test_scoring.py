@@ -27,7 +27,9 @@ def save(folder, annotations, results):
 @settings(max_examples=15)
 @given(st.integers(0, 1000))
 def test_agrees_with_pycocotools(tmp_path, seed):
-    rng, annotations, results = np.random.default_rng(seed), [], []
+    rng = np.random.default_rng(seed)
+    annotations = []
+    results = []
     for number in range(1, 60):
         box = np.r_[rng.uniform(0, 200, 2), rng.uniform(8, 160, 2)]
         where = {"image_id": int(rng.integers(5)), "category_id": int(rng.choice([0, 4, 90]))}
@@ -95,7 +97,8 @@ def test_calibration_recovers_a_known_curve(tmp_path):
     results = [place | {"score": rng.random()} for place in places]
     real = [result for result in results if rng.random() < result["score"] ** 2]
     evaluation = run_evaluation(*save(tmp_path, real, results), None, None)
-    split, found = evaluation.split, evaluation.found
+    split = evaluation.split
+    found = evaluation.found
     fitted = calibrate(split, found, 3)
     chances = fitted.probabilities(found.scores, found.labels)
     assert abs(chances - found.scores**2).mean() < 0.03 and (np.diff(fitted.curves) >= 0).all()

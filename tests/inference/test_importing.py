@@ -34,7 +34,8 @@ def test_gives_torchvisions_own_detections(name, tmp_path):
     varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
     limit = model.detections_per_img
     model.detections_per_img += 5  # rounding decides which of two equal scores takes the last place
-    found, (expected,) = varifocal.load(tmp_path / "ours.safetensors").predict(image, threshold=0), model([image / 255])
+    found = varifocal.load(tmp_path / "ours.safetensors").predict(image, threshold=0)
+    (expected,) = model([image / 255])
     assert len(found) == len(expected["boxes"][:limit]) >= 50
     gaps = abs(expected["boxes"].numpy()[:, None] - found.boxes).max(2) + (
         expected["labels"].numpy()[:, None] != found.labels

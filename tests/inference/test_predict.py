@@ -25,7 +25,9 @@ def photo(trained, detector):
 
 
 def test_every_kind_of_source_gives_the_same_detections(detector, photo, tmp_path):
-    image, expected, tags = Image.open(photo), detector.predict(photo), Image.Exif()
+    image = Image.open(photo)
+    expected = detector.predict(photo)
+    tags = Image.Exif()
     tags[274] = 6
     image.rotate(90, expand=True).save(tmp_path / "sideways.png", exif=tags)
     pixels = np.array(image)
@@ -51,7 +53,8 @@ def test_every_kind_of_source_gives_the_same_detections(detector, photo, tmp_pat
 
 @pytest.mark.filterwarnings("ignore:an image reached the limit")
 def test_thresholds_only_cut_the_full_list(detector, photo):
-    everything, calibration = detector.predict(photo, threshold=0), detector.card.calibration
+    everything = detector.predict(photo, threshold=0)
+    calibration = detector.card.calibration
     for threshold, cut in (None, np.array(calibration.thresholds)[everything.labels]), (0.2, 0.2):
         found = detector.predict(photo, threshold=threshold)
         np.testing.assert_allclose(found.boxes, everything.boxes[everything.scores >= cut], atol=1e-3)
@@ -66,7 +69,8 @@ def test_files_folders_and_globs(detector, photo, tmp_path):
     for _ in range(2):  # the second time, the first's drawings are among the sources' files
         summary = varifocal.predict(detector, sources, out=(out := tmp_path / "in/out"), yolo=True)
         assert (summary.images, len(summary.skipped)) == (2, 2) and "broken.jpg" in summary.skipped[1]
-    entries, expected = json.loads((out / "detections.json").read_text()), detector.predict(photo)
+    entries = json.loads((out / "detections.json").read_text())
+    expected = detector.predict(photo)
     assert [entry["label"] for entry in entries] == expected.names * 2 and len({e["image"] for e in entries}) == 2
     np.testing.assert_allclose([entry["box"] for entry in entries[: len(expected)]], expected.boxes, atol=0.01)
     assert sorted(path.name for path in (out / "images").iterdir()) == ["SAME-2.jpg", "same.jpg"]
@@ -90,7 +94,8 @@ def test_coco_results_score_as_the_model_does(detector, trained, tmp_path):
 
 @given(st.integers(0, 1000), st.sampled_from([20, 70, 260]))
 def test_a_perfect_detector_finds_each_object_once_across_seams(seed, largest):
-    rng, tiles = np.random.default_rng(seed), tiling.windows((700, 500), 200)
+    rng = np.random.default_rng(seed)
+    tiles = tiling.windows((700, 500), 200)
     sizes = rng.uniform(10, largest, (12, 2))
     corners = rng.uniform(0, [700, 500] - sizes)
     objects = np.hstack([corners, corners + sizes])
@@ -102,7 +107,8 @@ def test_a_perfect_detector_finds_each_object_once_across_seams(seed, largest):
 
 
 def test_tiles_find_what_the_whole_image_is_too_large_for(detector, photo):
-    pixels, expected = np.array(Image.open(photo)), detector.predict(photo)
+    pixels = np.array(Image.open(photo))
+    expected = detector.predict(photo)
     assert np.array_equal(detector.predict(pixels, tile=192).boxes, expected.boxes)
     large = np.tile(pixels, (6, 6, 1))
     assert abs(len(detector.predict(large, tile=192)) / (36 * len(expected)) - 1) < 0.3

@@ -18,7 +18,8 @@ from varifocal.models.registry import MODELS
 
 BOXES = torch.tensor([[[6.0, 10, 42, 50], [58, 5, 86, 33]], [[45, 21, 90, 58], [5, 6, 35, 30]]])
 LABELS = torch.tensor([[0, 1], [1, 2]])
-TRUTH, NOTHING = Truth.of([*BOXES], [*LABELS]), Truth.of([*BOXES[:, :0]], [*LABELS[:, :0]])
+TRUTH = Truth.of([*BOXES], [*LABELS])
+NOTHING = Truth.of([*BOXES[:, :0]], [*LABELS[:, :0]])
 PIXELS = np.full((2, 64, 96, 3), 40, np.uint8)
 for (x1, y1, x2, y2), label, image in zip(TRUTH.boxes.int().tolist(), TRUTH.labels, TRUTH.images):
     PIXELS[image, y1:y2, x1:x2, label] = 250
@@ -172,7 +173,8 @@ def test_a_hub_that_is_down_is_asked_once_and_the_way_out_is_given(monkeypatch):
 
 @pytest.mark.parametrize("axis", [2, 3])
 def test_corner_pooling_is_a_running_maximum(axis):
-    x, grad = torch.randn(2, 3, 5, 7, requires_grad=True), torch.randn(2, 3, 5, 7)
+    x = torch.randn(2, 3, 5, 7, requires_grad=True)
+    grad = torch.randn(2, 3, 5, 7)
     for from_end, expected in (False, x.cummax(axis)[0]), (True, x.flip(axis).cummax(axis)[0].flip(axis)):
         found = running_max(x, axis, from_end)
         assert torch.equal(found, expected)
@@ -184,7 +186,8 @@ def test_centernet_finds_the_best_peaks_of_all_its_many_classes():
     is_peak = maps == torch.nn.functional.max_pool2d(maps, 3, 1, 1)
     expected, best = maps[is_peak].topk(centernet.PEAKS)
     keypoints = centernet.Keypoints(maps.flatten(1).T[None], torch.zeros(1, 42, 2), torch.zeros(1, 42))
-    found, places = centernet._peaks(keypoints, 6, 7, centernet.PEAKS), is_peak.nonzero()[best]
+    found = centernet._peaks(keypoints, 6, 7, centernet.PEAKS)
+    places = is_peak.nonzero()[best]
     assert torch.equal(found.scores[0], expected.sigmoid()) and torch.equal(found.labels[0], places[:, 0])
     assert torch.equal(found.points[0], places[:, [2, 1]].float() * centernet.STRIDE)
 

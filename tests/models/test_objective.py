@@ -11,11 +11,13 @@ from varifocal.models.heads.positives import Positives
 
 TRUTH = Truth.of([torch.tensor([[0.0, 0, 9, 9]] * 2)], [torch.tensor([1, 0])])
 POSITIVES = Positives.of(torch.tensor([[0, 0, 1, -1, -1, -1, -1, -2]]), TRUTH, 2)
-TARGETS, IOUS = one_hot(torch.tensor([1, 1, 0, 2, 2, 2, 2]), 3)[:, :2].float(), torch.tensor([0.9, 0.6, 0.7])
+TARGETS = one_hot(torch.tensor([1, 1, 0, 2, 2, 2, 2]), 3)[:, :2].float()
+IOUS = torch.tensor([0.9, 0.6, 0.7])
 
 
 def test_balanced_cross_entropy_weights_locations_by_their_class():
-    logits, weights = torch.randn(1, 8, 2), torch.tensor([1 / 2, 1 / 2, 1] + [1 / 4] * 4)
+    logits = torch.randn(1, 8, 2)
+    weights = torch.tensor([1 / 2, 1 / 2, 1] + [1 / 4] * 4)
     terms = binary_cross_entropy_with_logits(logits[0, :7], TARGETS, reduction="none").sum(1)
     assert_near(
         CLASS_LOSSES["balanced-ce"](logits, POSITIVES, IOUS, IOUS), (terms * weights / weights.mean()).sum() / 3, 1e-5
@@ -33,7 +35,8 @@ def test_reweighting_moves_gradient_between_true_classes_only(name, emphasis):
 
 
 def test_centernet_heatmaps_are_cut_gaussians_merged_by_maximum():
-    cells, radii = torch.tensor([[1, 1], [3, 2]]), centernet._radii(torch.tensor([[10.0, 10], [12, 20]]))
+    cells = torch.tensor([[1, 1], [3, 2]])
+    radii = centernet._radii(torch.tensor([[10.0, 10], [12, 20]]))
     assert radii.tolist() == [2, 4]
     y, x = torch.meshgrid(torch.arange(6), torch.arange(9), indexing="ij")
     bumps = [

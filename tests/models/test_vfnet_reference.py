@@ -54,7 +54,8 @@ def test_outputs(saved):
 
 @pytest.mark.parametrize("scenario", ["main", "padded", "last_empty", "all_empty", "oversize"])
 def test_losses(saved, scenario):
-    (head, _, raw), truth = forward(saved), truth_of(saved, scenario)
+    (head, _, raw) = forward(saved)
+    truth = truth_of(saved, scenario)
     assert torch.equal(head.match(raw, truth).labels, saved[f"{scenario}.labels"])
     for ours, theirs in zip(head.loss(raw, truth).values(), ("cls", "bbox", "bbox_rf"), strict=True):
         assert_near(ours, saved[f"{scenario}.loss_{theirs}"], 1e-4)
@@ -82,7 +83,8 @@ def test_detections(saved, case):
     predictions = head.decode(raw, settings.min_score, settings.per_level)
     for image, own in enumerate(per_image(predictions, batch, settings, settings.min_score)):
         _, (our_boxes, scores, our_labels) = suppress(own, settings)
-        boxes, labels = saved[f"{case}.{image}.boxes"], saved[f"{case}.{image}.labels"]
+        boxes = saved[f"{case}.{image}.boxes"]
+        labels = saved[f"{case}.{image}.labels"]
         gaps = (torch.tensor(our_boxes)[:, None] - boxes).abs().amax(2) + (torch.tensor(our_labels)[:, None] != labels)
         assert gaps.amin(0).max() < 0.01 and gaps.amin(1).max() < 0.01
         assert_near(scores, saved[f"{case}.{image}.scores"], 1e-4)

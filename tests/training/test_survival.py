@@ -37,7 +37,8 @@ def step_of(out):
 
 
 def wait_for_progress(process, out):
-    before, deadline = step_of(out), time.monotonic() + 120
+    before = step_of(out)
+    deadline = time.monotonic() + 120
     while step_of(out) == before:
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.01)
@@ -50,11 +51,9 @@ def assert_same_weights(a, b):
 
 @on_posix
 def test_a_run_that_is_killed_or_stopped_ends_with_the_same_weights(shapes, tmp_path):
-    options, out, chance = (
-        {"epochs": 8 * (KILLS + 2), "seed": 3, "batch_size": 6},
-        tmp_path / "broken",
-        random.Random(0),
-    )
+    options = {"epochs": 8 * (KILLS + 2), "seed": 3, "batch_size": 6}
+    out = tmp_path / "broken"
+    chance = random.Random(0)
     for number in [signal.SIGTERM, signal.SIGINT] + [signal.SIGKILL] * KILLS:
         with start(shapes, out, **options) as process:
             wait_for_progress(process, out)
@@ -72,7 +71,8 @@ def test_a_run_that_is_killed_or_stopped_ends_with_the_same_weights(shapes, tmp_
 
 
 def test_a_folder_is_never_written_over_and_changes_are_refused(shapes, tmp_path):
-    data, out = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "run"
+    data = shutil.copytree(shapes, tmp_path / "data")
+    out = tmp_path / "run"
     varifocal.train(data, out=out, steps=2, **TINY)
     before = {path: path.read_bytes() for path in out.glob("[!.]*")}
     varifocal.train(data, out=out, steps=2, resume=True, **TINY)

@@ -95,7 +95,8 @@ def test_sixteen_bit_images_are_scaled_as_in_training(tmp_path):
 
 def test_minutes_bound_the_run_and_carry_over_a_resume(shapes, tmp_path, monkeypatch):
     """On a clock that only steps move."""
-    clock, step = [0.0], TrainState.step
+    clock = [0.0]
+    step = TrainState.step
 
     def timed_step(*arguments):
         clock[0] += 2
@@ -142,7 +143,8 @@ def test_fine_tuning_carries_class_rows_over_by_name(shapes, tmp_path, model, ca
     assert str(tmp_path).encode() not in (tmp_path / "new/model.safetensors").read_bytes()
     assert new.network.architecture.model == model
     for (before, others), (after, _) in zip(old.network.class_layers(), new.network.class_layers()):
-        before, after = before.weight.unflatten(0, (-1, others + 4)), after.weight.unflatten(0, (-1, others + 5))
+        before = before.weight.unflatten(0, (-1, others + 4))
+        after = after.weight.unflatten(0, (-1, others + 5))
         torch.testing.assert_close(after[:, others:][:, [0, 2, 3]], before[:, others:][:, [3, 0, 1]])
         torch.testing.assert_close(after[:, :others], before[:, :others])
         assert not torch.allclose(after[:, others + 1], before[:, others + 1])
