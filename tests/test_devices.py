@@ -1,16 +1,13 @@
 import math
-import platform
-from pathlib import Path
+import os
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from helpers import ROOT, TINY, assert_near, python
 
 import varifocal
 from varifocal.training import checkpoints, muon
-from varifocal.training.memory import release_free_memory
 from varifocal.training.processes import Processes
 from varifocal.training.run_folder import History
 from varifocal.training.settings import Settings
@@ -67,16 +64,17 @@ def test_muon_applies_its_polynomial_to_each_singular_value(shape, rank):
     assert_near(weight, -step.reshape(shape), 2e-3)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's heap")
-def test_gaps_in_the_heap_go_back_to_the_system():
-    def resident_megabytes():
-        return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+def test_a_run_keeps_its_cpu_plans_and_leaves_the_environment_as_it_was(shapes, tmp_path, monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "2000")
+    seen = []
 
-    blocks = [np.ones(100_000, np.uint8) for _ in range(1000)]
-    del blocks[::2]
-    before = resident_megabytes()
-    release_free_memory()
-    assert resident_megabytes() < before - 30
+    def look(_):
+        seen.append((os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY"), os.environ.get("LRU_CACHE_CAPACITY")))
+
+    varifocal.train(shapes, out=tmp_path, steps=1, callbacks=[look], **TINY)
+    look(None)
+    assert seen[0] == ("16384", "2000") and seen[-1] == (None, "2000")
 
 
 def test_machines_with_other_data_are_refused(shapes, tmp_path, monkeypatch):

@@ -1,8 +1,8 @@
 """Keeping a run within the memory of its GPU and of its host."""
 
-import ctypes
-import platform
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ PROBE_SIDE = 128  # pixels
 WEIGHT_COPIES = 6  # the weights, their gradients, two moments, the EMA, and its faster copy for validation
 ACTIVATION_MARGIN = 2  # for the loss, the backward pass and the allocator's gaps
 WORKSPACE_BYTES = 500e6  # for cuDNN, the assigner and validation
+PLAN_LIMITS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"  # oneDNN's, and that of PyTorch's bridge to it
+MAX_PLANS = 16_384  # of 10 to 20 kB; the default detector has some 150 for each shape
 
 
 def images_that_fit(network: DetectionModel, side: int, precision: str, free_bytes: int) -> int:
@@ -41,11 +43,17 @@ def _activation_bytes(network: DetectionModel) -> int:
     return sum(storage.nbytes() for storage in kept)
 
 
-def release_free_memory() -> None:
-    """Hand the gaps in the host's heap back to the system.
+@contextmanager
+def keeping_cpu_plans() -> Iterator[None]:
+    """Let oneDNN keep its plans for all of a run's shapes. It reads the limit at the process's first convolution.
 
-    oneDNN keeps plans for the last few shapes, and a run has more. Each new plan lands among freed activations and
-    splits their space, so the heap grows while its contents do not. By itself, glibc returns only the heap's end.
+    By default it keeps those of about seven. Making them again takes time, and each lands among freed activations and
+    splits their space, so that the heap keeps growing. `malloc_trim` helps for a few steps only.
     """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    unset = [name for name in PLAN_LIMITS if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, str(MAX_PLANS)))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)

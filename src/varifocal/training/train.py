@@ -22,6 +22,7 @@ from varifocal.report.training import write_training_report
 from varifocal.training import run_folder
 from varifocal.training.batches import Batches
 from varifocal.training.callbacks import Callback
+from varifocal.training.memory import keeping_cpu_plans
 from varifocal.training.planning import Request, make_plan
 from varifocal.training.processes import Processes, init_distributed
 from varifocal.training.resuming import resume_network, resume_plan
@@ -61,7 +62,7 @@ def train(
     folder = Path(out)
     dataset = load_dataset(data, format=format, with_test=False)
 
-    with init_distributed(device) as processes, ExitStack() as stack:
+    with keeping_cpu_plans(), init_distributed(device) as processes, ExitStack() as stack:
         if processes.is_main_process:
             stack.enter_context(run_folder.claimed(folder, resume))
         stack.enter_context(torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []))

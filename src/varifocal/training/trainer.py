@@ -19,7 +19,6 @@ from varifocal.training.batches import Batch, Batches
 from varifocal.training.callbacks import Callback, Event, EventKind
 from varifocal.training.checkpoints import Checkpointer
 from varifocal.training.interruption import Interruption
-from varifocal.training.memory import release_free_memory
 from varifocal.training.processes import Processes
 from varifocal.training.run_folder import History, Plan
 from varifocal.training.schedule import Schedule
@@ -29,7 +28,6 @@ from varifocal.training.validation import MAIN_FIGURES, Validator
 
 MAX_BAD_STEPS = 20  # in a row
 MAX_LOADERS = 8
-RELEASE_STEPS = 200  # between releases of free memory, each of which slows the next step
 
 
 class Trainer:
@@ -93,8 +91,6 @@ class Trainer:
                     self._close_epoch()
                 if self.checkpoints.due(end_of_epoch):
                     self.checkpoints.save()
-                if history.step % RELEASE_STEPS == 0:
-                    release_free_memory()
 
     def _synchronise(self) -> None:
         """Read the clock, and agree with the other processes on it and on whether to stop."""
