@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import ROOT, example, python, random_boxes
+from helpers import ROOT, TINY, example, python, random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -107,6 +107,7 @@ def untrained(model):
     varifocal.register_model("detr", example("detr")["Detr"])
     network = varifocal.create(model, num_classes=3, pretrained=False, backbone="test_resnet", width=16, depth=1)
     for parameter in network.parameters():
+        parameter.data[parameter < -4] = -2  # the prior of the classes, so that some pass the lowest score
         parameter.data += 0.05 * torch.randn_like(parameter)
     return varifocal.Detector.from_network(network.eval(), ["a", "b", "c"], 96)
 
@@ -119,9 +120,25 @@ def untrained(model):
 )
 def test_other_detectors_export(tmp_path, capfd, model, size):
     detector = untrained(model)
+    assert detector.network.detect(torch.randn(1, 3, 64, 96), 0.0, 100).scores.any()
     varifocal.export(detector, out=tmp_path / "model.onnx", size=size)  # which compares their detections
     assert varifocal.load(tmp_path / "model.onnx").card == detector.card
     assert capfd.readouterr().out == ""
+
+
+def test_a_barely_trained_centernet_exports(shapes, tmp_path):
+    """Rounding decides which of its nearly equal peaks are taken."""
+    detector = varifocal.train(shapes, out=tmp_path, model="centernet", steps=1, **TINY)
+    assert varifocal.export(detector, out=tmp_path / "model.onnx", size=(96, 64))["nms"]["method"] == "soft"
+
+
+def test_half_refuses_features_that_would_overflow(static):
+    model = onnx.load(static)
+    first = next(node for node in model.graph.node if node.op_type == "Conv")
+    weight = next(each for each in model.graph.initializer if each.name == first.input[1])
+    weight.CopyFrom(onnx.numpy_helper.from_array(np.full(weight.dims, 100, np.float32), weight.name))
+    with pytest.raises(ValueError, match="too large for float16"):
+        verification.check_fits_half(model, varifocal.load(static).card, (192, 128))
 
 
 class Listed(DetectionModel):

@@ -27,7 +27,7 @@ def export(
     written = varifocal.export(model, out=out, size=_parse_size(size), nms=nms, half=half, int8=int8, format=format)
     check = "its detections match PyTorch's"
     if half:
-        check = "its detections are close to PyTorch's"
+        check = "before rounding to float16, its detections matched PyTorch's"
     if figures := written.get("int8"):
         check = f"its AP is {100 * figures['AP']:.1f}, against {100 * figures['float32_AP']:.1f} in float32"
     print(f"written to {out} and {out.with_suffix('.json')}; {check}")

@@ -13,7 +13,7 @@ from varifocal import files
 from varifocal.exporting.graph import assemble
 from varifocal.exporting.half import in_half_precision
 from varifocal.exporting.tracing import trace
-from varifocal.exporting.verification import verify, verify_half
+from varifocal.exporting.verification import check_fits_half, verify
 from varifocal.inference import header
 from varifocal.inference.card import MAX_SIZE, Card
 from varifocal.inference.folding import folded
@@ -72,13 +72,12 @@ def export(
 
     network = folded(network).to("cpu", torch.float32)
     graph = assemble(trace(network, card.suppression.per_level, size), card, size, nms=nms)
-    runner = OnnxRunner(graph.SerializeToString(), has_nms=nms)
-    verify(network, card, runner)
+    verify(network, card, OnnxRunner(graph.SerializeToString(), has_nms=nms))
 
     description = _describe(card, size, nms=nms)
     if half:
+        check_fits_half(graph, card, size)
         graph = in_half_precision(graph)
-        verify_half(card, runner, OnnxRunner(graph.SerializeToString(), has_nms=nms))
         description["precision"] = "float16"
     if samples is not None:
         graph, figures = quantizing.quantize(graph, card, samples, has_nms=nms)

@@ -1,11 +1,13 @@
-"""Finding the part of a graph that may run in lower precision, and putting a changed graph together."""
+"""Finding the part of a graph that may run in lower precision, watching it, and putting a changed graph together."""
 
+import copy
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from numpy import ndarray
 
-from varifocal.inference.onnx_runner import optional
+from varifocal.inference.onnx_runner import OnnxRunner, optional
 
 # These only move or merge features. Anything else may be arithmetic on boxes or indices, or a sum that overflows.
 _JOINING = {"Add", "Clip", "Concat", "MaxPool", "Relu", "Resize"}
@@ -84,3 +86,13 @@ def with_nodes(model: Any, nodes: list[Any], constants: dict[str, ndarray]) -> A
     return onnx.helper.make_model(
         graph, ir_version=model.ir_version, opset_imports=model.opset_import, producer_name="varifocal"
     )
+
+
+def watch(model: Any, names: list[str], images: list[ndarray]) -> Iterator[list[ndarray]]:
+    """The tensors `names`, for each image in turn."""
+    model = copy.deepcopy(model)
+    for name in names:
+        model.graph.output.add().name = name
+    session = OnnxRunner(model.SerializeToString()).session
+    for image in images:
+        yield session.run(names, {"images": image})

@@ -1,6 +1,5 @@
 """Choosing the ranges and the layers for int8, by what they do to the user's own data."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from varifocal.data import load_dataset
 from varifocal.evaluation.evaluate import score_detector
 from varifocal.evaluation.selection import select_images
 from varifocal.exporting.int8 import Encoding, in_int8, quantized_tensors
-from varifocal.exporting.layers import convolutions, inner_convolutions
+from varifocal.exporting.layers import convolutions, inner_convolutions, watch
 from varifocal.inference.card import Card
 from varifocal.inference.onnx_runner import OnnxRunner, graph_input
 from varifocal.inference.preprocessing import Size, prepare
@@ -100,7 +99,7 @@ def _calibrate(model: Any, names: list[str], images: list[ndarray]) -> dict[str,
     rng = np.random.default_rng(0)
     values = defaultdict(list)
     channel_means = defaultdict(list)
-    for tensors in _watch(model, names, images):
+    for tensors in watch(model, names, images):
         for name, tensor in zip(names, tensors):
             values[name].append(rng.choice(tensor.ravel(), SAMPLED_VALUES // len(images)))
             channel_means[name].append(tensor.mean((0, 2, 3)))
@@ -111,23 +110,13 @@ def _errors(model: Any, layers: list[Any], encodings: dict[str, Encoding], image
     """For each layer, how much it alone in int8 changes what the last convolutions give."""
     inner = {layer.output[0] for layer in layers}
     last = [layer.output[0] for layer in convolutions(model.graph) if layer.output[0] not in inner]
-    expected = [each for tensors in _watch(model, last, images) for each in tensors]
+    expected = [each for tensors in watch(model, last, images) for each in tensors]
     errors = []
     for layer in layers:
-        found = [each for tensors in _watch(in_int8(model, [layer], encodings), last, images) for each in tensors]
+        found = [each for tensors in watch(in_int8(model, [layer], encodings), last, images) for each in tensors]
         errors.append(sum(map(_relative_error, found, expected, strict=True)))
     return errors
 
 
 def _relative_error(found: ndarray, expected: ndarray) -> float:
     return float(np.square(found - expected).mean() / (expected.var() + 1e-12))
-
-
-def _watch(model: Any, names: list[str], images: list[ndarray]) -> Iterator[list[ndarray]]:
-    """The tensors `names`, for each image in turn."""
-    model = copy.deepcopy(model)
-    for name in names:
-        model.graph.output.add().name = name
-    session = OnnxRunner(model.SerializeToString()).session
-    for image in images:
-        yield session.run(names, {"images": image})

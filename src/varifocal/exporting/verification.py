@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
+from varifocal.exporting.layers import constants_of, convolutions, watch, with_joints
 from varifocal.inference.card import Card, Suppression
 from varifocal.inference.detector import Found
 from varifocal.inference.numpy_nms import suppress
-from varifocal.inference.onnx_runner import OnnxRunner
+from varifocal.inference.onnx_runner import OnnxRunner, graph_input
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, Prepared, Size, resized
 from varifocal.inference.torch_runner import TorchRunner, per_image
 from varifocal.models.contract import DetectionModel
 
 MIN_AGREEMENT = 0.95  # rounding can swap two boxes of equal score in NMS
+MIN_FLAT_AGREEMENT = 0.5
+FLAT_SPREAD = 0.05  # of the best score
 SCORE_TOLERANCE = 1e-3
 BOX_TOLERANCE = 0.1  # pixels
-HALF_SCORE_TOLERANCE = 0.03
+MAX_HALF = 65504 / 4  # float16 ends at 65,504, and other images may give larger features
 
 
 def verify(network: DetectionModel, card: Card, graph: OnnxRunner) -> None:
@@ -29,7 +34,7 @@ def verify(network: DetectionModel, card: Card, graph: OnnxRunner) -> None:
             expected = suppress((candidates.boxes, candidates.scores, candidates.labels), settings)
             (found,) = graph([image], replace(card, suppression=settings), 0)
             agreement = min(_agreement(expected, found, settings), _agreement(found, expected, settings))
-            if agreement < MIN_AGREEMENT:
+            if agreement < _least_agreement(candidates.scores):
                 width, height = image.resized
                 raise ValueError(
                     f"nothing was written: on a {width}x{height} image, only {agreement:.0%} of the "
@@ -37,15 +42,26 @@ def verify(network: DetectionModel, card: Card, graph: OnnxRunner) -> None:
                 )
 
 
-def verify_half(card: Card, full: OnnxRunner, half: OnnxRunner) -> None:
-    """Half precision reorders the many close scores of a probe, so only the best is compared."""
-    card = replace(card, suppression=replace(card.suppression, min_score=0.0))
-    for image in _probes(card, full.input_size):
-        ((_, expected, _),) = full([image], card, 0)
-        ((boxes, scores, _),) = half([image], card, 0)
-        is_close = abs(scores.max(initial=0) - expected.max(initial=0)) < HALF_SCORE_TOLERANCE
-        if not is_close or len(scores) < len(expected) // 2 or not np.isfinite(boxes).all():
-            raise ValueError("nothing was written: this network gives other detections in half precision")
+def _least_agreement(scores: ndarray) -> float:
+    """A barely trained network gives nearly one score everywhere, so rounding chooses many of its detections."""
+    if len(scores) > 1 and np.ptp(scores) < FLAT_SPREAD * scores.max():
+        return MIN_FLAT_AGREEMENT
+    return MIN_AGREEMENT
+
+
+def check_fits_half(model: Any, card: Card, size: Size | None) -> None:
+    """Running the half-precision graph would not show an overflow: on a CPU, ONNX Runtime computes it in float32."""
+    layers = convolutions(model.graph)
+    constants = constants_of(model.graph)
+    weights = [constants[name] for layer in layers for name in layer.input[1:]]
+    names = [node.output[0] for node in with_joints(model.graph, layers)]
+    if not names:
+        raise ValueError("this network has no convolutions to run in half precision")
+    images = [graph_input(image, card.preprocessing, size) for image in _probes(card, size)]
+    for features in watch(model, names, images):
+        largest = max(abs(tensor).max() for tensor in [*weights, *features])
+        if largest > MAX_HALF:
+            raise ValueError(f"nothing was written: this network has values of {largest:.0f}, too large for float16")
 
 
 def _probes(card: Card, input_size: Size | None) -> Iterator[Prepared]:
