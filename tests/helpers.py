@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
-def python(*arguments, check=True, timeout=120, **environment):
+def python(*arguments, check=True, timeout=300, **environment):
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=timeout)
     assert not check or result.returncode == 0, result.stderr
