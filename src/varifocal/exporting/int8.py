@@ -13,7 +13,7 @@ SUFFIX = "/int8"
 DEPTHWISE_LEVELS = 127
 DENSE_LEVELS = 63  # an x86 CPU without VNNI adds pairs of products in 16 bits, which weights of 8 bits would overflow
 MAX_BIAS = 2**30
-RANGE_SHARES = np.geomspace(1, 0.2, 12, dtype=np.float32)  # of the range of the values seen
+RANGE_SHARES = np.geomspace(1, 0.2, 12).tolist()  # of the range of the values seen
 
 
 class Encoding(NamedTuple):
