@@ -13,12 +13,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from PIL import Image
 from timing import describe, heading, race, row
 
 import varifocal
+from varifocal.inference.onnx_runner import optional
+
+onnxruntime = optional("onnxruntime")  # with its telemetry off
 
 SIZES = (480, 384), (640, 640)
 
@@ -46,7 +48,6 @@ def runner(path, images):
 
 
 def main(model, photos, scratch):
-    onnxruntime.disable_telemetry_events()
     describe("cpu")
     num_classes = len(varifocal.load(model).classes)
     varifocal.export(model, out=scratch / "any-size.onnx")
