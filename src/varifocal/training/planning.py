@@ -1,7 +1,6 @@
 """Turning a data set and what was asked for into a full plan and its first network."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,8 +11,6 @@ import numpy as np
 from varifocal.data.holdout import TrainingSplits
 from varifocal.data.images import fit_levels
 from varifocal.data.sizing import suitable_size
-from varifocal.data.stretching import choose_stretch
-from varifocal.data.symmetry import Choice, Symmetries
 from varifocal.devices import best_precision, free_memory
 from varifocal.evaluation.scored import detection_limit
 from varifocal.inference import migration
@@ -24,6 +21,7 @@ from varifocal.inference.torch_runner import default_card, torch_runner_of
 from varifocal.models import registry
 from varifocal.models.contract import Architecture, DetectionModel, RunFacts, check_is_model
 from varifocal.records import Dataset, Split
+from varifocal.training.choices import with_backbone_rate, with_geometry
 from varifocal.training.fine_tuning import carry_over
 from varifocal.training.memory import images_that_fit
 from varifocal.training.optimizers import BASE_BATCH_SIZE, BASE_RATES, scaled_rate
@@ -73,7 +71,9 @@ def make_plan(
     facts = RunFacts(len(splits.train), most_objects, processes.device.type, request.given)
     settings = _settings(network, architecture, facts, splits.train, processes)
     card = _card(network, settings, dataset, splits, start)
-    settings = _with_symmetries(settings, splits.train, card, processes)
+    settings = with_geometry(settings, splits.train, card, processes.say)
+    if network.starts_trained and not start and "backbone_rate" not in request.given:
+        settings = with_backbone_rate(settings, splits.train, card, processes.say)
     card = replace(card, preprocessing=replace(card.preprocessing, stretch=bool(settings.stretch)))
     return Plan(settings, architecture, card, describe(dataset), network.starts_trained, request.objects()), network
 
@@ -176,22 +176,6 @@ def _settings(
         lr=lr,
         epochs=epochs,
     )
-
-
-def _with_symmetries(settings: Settings, train: Split, card: Card, processes: Processes) -> Settings:
-    """Choose the flips and the stretching, where they were left open, and say why."""
-    symmetries = Symmetries(train, card.classes, card.preprocessing.levels, card.preprocessing.long_side)
-    choosers: dict[str, Callable[[], Choice]] = {"flip": symmetries.flip}
-    if settings.augment:
-        choosers["flip_vertically"] = symmetries.flip_vertically
-        choosers["stretch"] = lambda: choose_stretch(train, card.preprocessing.levels)
-    chosen: dict[str, Any] = {}
-    for name, choose in choosers.items():
-        if getattr(settings, name) is None:
-            choice = choose()
-            processes.say(f"{name} = {str(choice.value).lower()}: {choice.reason}")
-            chosen[name] = choice.value
-    return replace(settings, **chosen)
 
 
 def _as_settings(architecture: Architecture) -> dict[str, Any]:

@@ -5,7 +5,7 @@ the IoU-aware class scores and the refined box.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from varifocal.assign import Truth
 from varifocal.losses import prior_bias
 from varifocal.losses.arguments import upcast
 from varifocal.models.backbone import Backbone
-from varifocal.models.contract import Diagnostics, Predictions, RunFacts, StarExample
+from varifocal.models.contract import Diagnostics, Predictions, StarExample
 from varifocal.models.dense_detector import DenseDetector, choose_shape
 from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
 from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
@@ -27,7 +27,7 @@ from varifocal.models.heads.grid import gather_rows
 from varifocal.models.heads.positives import Positives, weighted_mean
 from varifocal.models.heads.selection import select
 from varifocal.models.heads.star_sampling import TAPS, Cells, cells_of, sample_stars
-from varifocal.models.separable_fpn import SeparableFPN
+from varifocal.models.light_fpn import LightFPN
 
 SHAPES = (64, 1), (96, 2), (128, 2)  # width and depth, for a small, a middling and a large backbone
 ANCHOR_SIDE = 8  # in strides, for the assigners that need anchors
@@ -38,9 +38,11 @@ CANDIDATES_PER_STAR = 3  # or one for this many of the candidates asked for, if 
 NEGATIVE_SHARE = 0.12  # of the locations, for which the star is trained beside the positives
 ROW_MULTIPLE = 256  # PyTorch's CPU kernels keep a plan for each shape that they meet
 STAR_GRADIENT = 0.3  # the share of the star's gradient that reaches the first box
+CLASS_RATE = 5.0  # the class layer has few weights with which to move its logits far
 CLASS_WEIGHT = 3.0  # with shared features, the box losses would crowd out the class loss
 FIRST_BOX_WEIGHT = 1.5
 REFINED_BOX_WEIGHT = 2.0
+MIN_L1_SIDE = 4  # pixels
 
 
 class HeadOutputs(NamedTuple):
@@ -151,7 +153,9 @@ class GatedStarHead(DenseHead):
         """The mean box loss, weighted by IoU; then each positive's IoU and loss."""
         assert positives.weights is not None
         ious = boxes.iou(predicted.detach(), positives.boxes).clamp(min=boxes.EPS)
-        box_losses = self.box_loss(predicted, positives.boxes)
+        sides = boxes.sizes(positives.boxes).clamp(min=MIN_L1_SIDE).repeat(1, 2)
+        relative_l1 = ((predicted - positives.boxes).abs() / sides).mean(1)
+        box_losses = self.box_loss(predicted, positives.boxes) + relative_l1
         return weighted_mean(box_losses, ious * positives.weights), ious, box_losses
 
     def _hard_negatives(self, outputs: HeadOutputs, positives: Positives) -> Tensor:
@@ -191,11 +195,8 @@ class VFNetLite(DenseDetector):
     min_score = 0.02
     vote = True
 
-    def recipe(self, facts: RunFacts) -> Mapping[str, Any]:
-        return super().recipe(facts)
-
     def rate_multipliers(self, backbone_rate: float) -> dict[nn.Module, float]:
-        return super().rate_multipliers(backbone_rate) | {self.head.classify: 5.0}
+        return super().rate_multipliers(backbone_rate) | {self.head.classify: CLASS_RATE}
 
 
 def build(
@@ -227,5 +228,5 @@ def build(
         star=star,
         refine=refine,
     )
-    neck = SeparableFPN(body.channels, width, depth)
+    neck = LightFPN(body.channels, width, depth)
     return VFNetLite(body, neck, head, {"width": width, "depth": depth} | class_loss.saved_options())

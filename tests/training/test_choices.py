@@ -1,0 +1,23 @@
+import cv2
+import pytest
+from helpers import write
+
+import varifocal
+from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.training.choices import with_backbone_rate
+from varifocal.training.settings import Settings
+
+
+@pytest.mark.parametrize(("as_scans", "rate"), [(False, 0.04), (True, 0.2)])
+def test_the_backbone_learns_faster_on_scans(shapes, tmp_path, as_scans, rate):
+    for path in (shapes / "images/train").iterdir():
+        pixels = cv2.imread(str(path))
+        if as_scans:
+            pixels = cv2.Canny(pixels, 50, 150)
+        write(tmp_path / f"images/{path.stem}.png", cv2.imencode(".png", pixels)[1].tobytes())
+        write(tmp_path / f"labels/{path.stem}.txt", "0 .5 .5 .2 .2")
+    (split,) = varifocal.load_dataset(tmp_path).splits.values()
+    card = Card(["a"], [1], Preprocessing(96, (0,) * 3, (1,) * 3), Suppression("greedy", 0.5, 0.05))
+    said = []
+    assert with_backbone_rate(Settings(backbone_rate=0.04), split, card, said.append).backbone_rate == rate
+    assert said[0].startswith(f"backbone_rate = {rate}: ")
