@@ -29,7 +29,7 @@ def main(model, data, scratch):
     detector = varifocal.load(model, device="cpu")
     varifocal.export(detector, out=scratch / "float32.onnx")
     figures = varifocal.export(detector, out=scratch / "int8.onnx", int8=data)["int8"]
-    images = read_samples(data, None, detector.card, None).calibration[:8]
+    images = read_samples(data, None, detector.metadata, None).calibration[:8]
     contenders = [runner(scratch / f"{name}.onnx", images) for name in ("float32", "int8")]
     full_time, int8_time = (each / len(images) for each in race(contenders, "cpu", seconds=6, rounds=9))
 

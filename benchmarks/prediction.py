@@ -21,7 +21,7 @@ if __name__ == "__main__":
     detector = varifocal.load(sys.argv[1], device="cpu")
     exported = varifocal.load(sys.argv[2])
     paths = sorted(Path(sys.argv[3]).glob("*.jpg"))[:20]
-    size = detector.card.preprocessing.long_side
+    size = detector.metadata.preprocessing.long_side
     pyramid = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)}
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, **pyramid)
     fcos = FCOS(backbone, len(detector.classes), min_size=size, max_size=size).eval()

@@ -28,7 +28,7 @@ import varifocal
 from varifocal.detections import Detections
 from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.scored import Scored
-from varifocal.inference.card import Card, Suppression
+from varifocal.inference.metadata import ModelMetadata, PostprocessConfig
 from varifocal.inference.preprocessing import prepare, to_batch
 from varifocal.training.batches import Batches
 from varifocal.training.settings import Settings
@@ -88,8 +88,8 @@ def train_peer(model, dataset, preprocessing, precision, minutes):
     model.transform.normalize = lambda image: image
     model.to(memory_format=torch.channels_last)
     split, whole = dataset.splits["train"], preprocessing.long_side
-    card = Card(dataset.classes, dataset.category_ids(), preprocessing, Suppression("none", 0, 0))
-    batches = Batches(split, card, Settings(batch_size=BATCH, crop=whole))
+    metadata = ModelMetadata(dataset.classes, dataset.category_ids(), preprocessing, PostprocessConfig("none", 0, 0))
+    batches = Batches(split, metadata, Settings(batch_size=BATCH, crop=whole))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True)
     spent, steps = 0, itertools.count()
     for mark in MARKS:
@@ -144,6 +144,6 @@ if __name__ == "__main__":
         if name in PEERS:
             torch.manual_seed(0)
             model = PEERS[name](len(dataset.classes))
-            curves[name] = list(train_peer(model, dataset, detector.card.preprocessing, precision, options.minutes))
+            curves[name] = list(train_peer(model, dataset, detector.metadata.preprocessing, precision, options.minutes))
         row(name, ", ".join(f"{minutes:g}: {ap:.1f}" for minutes, ap in curves[name]))
     plot(curves, options.plot)

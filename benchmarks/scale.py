@@ -27,7 +27,7 @@ from torchvision.models.detection import fcos_resnet50_fpn
 import varifocal
 from varifocal.assign import Truth
 from varifocal.demo import generate
-from varifocal.inference.torch_runner import TorchRunner, default_card
+from varifocal.inference.torch_runner import TorchRunner, default_metadata
 from varifocal.models.registry import MODELS
 
 BARE_EXPORT = """
@@ -124,7 +124,7 @@ def time_scoring(scratch):
 
 def untrained(model, classes, size):
     network = varifocal.create(model, backbone="mobilenetv4_conv_small", num_classes=classes, pretrained=False)
-    return varifocal.Detector(TorchRunner(network), default_card(network, [*map(str, range(classes))], size))
+    return varifocal.Detector(TorchRunner(network), default_metadata(network, [*map(str, range(classes))], size))
 
 
 def time_detectors(_):

@@ -59,7 +59,7 @@ def planted_mistakes_found(evaluation, seed):
     columns = {"boxes": split.boxes, "labels": labels, "kinds": split.kinds, "areas": split.areas}
     starts = np.searchsorted(images[keep], np.arange(len(split) + 1))
     spoilt = replace(split, starts=starts, **{name: column[keep] for name, column in columns.items()})
-    top = find_suspects(spoilt, evaluation.found, evaluation.detector.card.thresholds())[: len(changed)]
+    top = find_suspects(spoilt, evaluation.found, evaluation.detector.metadata.thresholds())[: len(changed)]
     hits = ious(split.boxes[changed], np.array([s.box for s in top])) > 0.5
     return (hits & (images[changed, None] == [s.image for s in top])).any(1).mean()
 

@@ -15,7 +15,7 @@ from timing import describe, heading, race, ratio, row
 
 import varifocal
 from varifocal import assign, boxes
-from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.metadata import ModelMetadata, PostprocessConfig, Preprocessing
 from varifocal.inference.preprocessing import to_batch
 from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.heads.grid import Grid, flatten_levels
@@ -88,8 +88,10 @@ def time_training(network, pixels, preprocessing):
 
 
 def time_prediction(network, pixels, preprocessing):
-    card = Card([str(i) for i in range(80)], list(range(80)), preprocessing, Suppression("greedy", 0.6, 0.05))
-    detector = varifocal.Detector(TorchRunner(network.eval()), card)
+    metadata = ModelMetadata(
+        [str(i) for i in range(80)], list(range(80)), preprocessing, PostprocessConfig("greedy", 0.6, 0.05)
+    )
+    detector = varifocal.Detector(TorchRunner(network.eval()), metadata)
     calls = [lambda: detector.predict(pixels, threshold=0).boxes, lambda: usual_predict(network, pixels, preprocessing)]
     ours, usual = (np.asarray(call()) for call in calls)
     assert len(ours) == len(usual) > 0

@@ -42,7 +42,7 @@ def imbalance(detector, split):
     labels = []
     classes = len(detector.classes)
     for image, path in enumerate(split.paths):
-        images = detector.runner.images([prepare(path, detector.card.preprocessing)], detector.card)
+        images = detector.runner.images([prepare(path, detector.metadata.preprocessing)], detector.metadata)
         rows = split.rows(image)
         truth = Truth.of([torch.from_numpy(split.boxes[rows])], [torch.from_numpy(split.labels[rows])])
         with torch.no_grad():

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from varifocal import Detector
-from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.metadata import ModelMetadata, PostprocessConfig, Preprocessing
 
 CLASSES = ["red", "green", "blue"]
 SIZE = 192, 128
@@ -18,9 +18,9 @@ class BlobRunner:
     batch_pixels = 200_000
     seconds = 0
 
-    def __call__(self, batch, card, threshold):
+    def __call__(self, batch, metadata, threshold):
         time.sleep(self.seconds)
-        return [self.find(image.pixels, card.suppression.max_detections, threshold) for image in batch]
+        return [self.find(image.pixels, metadata.postprocess.max_detections, threshold) for image in batch]
 
     def find(self, pixels, limit, threshold):
         rows = []
@@ -38,8 +38,8 @@ def blob_detector(classes=CLASSES, levels=None, **runner_attributes):
     runner = BlobRunner()
     vars(runner).update(runner_attributes)
     preprocessing = Preprocessing(SIZE[0], (0, 0, 0), (1, 1, 1), levels=levels)
-    card = Card(list(classes), [1, 2, 3], preprocessing, Suppression("greedy", 0.6, 0.02))
-    return Detector(runner, card)
+    metadata = ModelMetadata(list(classes), [1, 2, 3], preprocessing, PostprocessConfig("greedy", 0.6, 0.02))
+    return Detector(runner, metadata)
 
 
 def scene(*patches, size=SIZE):

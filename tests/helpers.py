@@ -61,14 +61,14 @@ def write_image(path, size=(100, 50), **options):
 
 def batches_of(split, size, transform=None, **settings):
     """With values from 0 to 1."""
-    from varifocal.inference.card import Card, Preprocessing, Suppression
+    from varifocal.inference.metadata import ModelMetadata, PostprocessConfig, Preprocessing
     from varifocal.training.batches import Batches
     from varifocal.training.settings import Settings
 
     labels = range(split.labels.max() + 1)
     preprocessing = Preprocessing(size, (0,) * 3, (255,) * 3, stretch=settings.get("stretch", False))
-    card = Card([*map(str, labels)], [*labels], preprocessing, Suppression("greedy", 0.5, 0.05))
-    return Batches(split, card, Settings(**settings), transform)
+    metadata = ModelMetadata([*map(str, labels)], [*labels], preprocessing, PostprocessConfig("greedy", 0.5, 0.05))
+    return Batches(split, metadata, Settings(**settings), transform)
 
 
 def write(path, text):

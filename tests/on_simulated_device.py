@@ -14,7 +14,7 @@ from varifocal import assign, devices
 from varifocal.assign import Truth, matching
 from varifocal.demo import generate
 from varifocal.inference.preprocessing import Prepared
-from varifocal.inference.torch_runner import TorchRunner, default_card
+from varifocal.inference.torch_runner import TorchRunner, default_metadata
 from varifocal.models.registry import MODELS
 from varifocal.training import run_folder
 from varifocal.training.muon import Muon
@@ -136,11 +136,11 @@ def test_muons_padded_batches_give_the_cpus_result():
 
 def test_images_are_normalised_as_on_the_cpu():
     network = varifocal.create("fcos", backbone="test_resnet", num_classes=1, pretrained=False, width=16)
-    card = default_card(network, ["a"], 64)
+    metadata = default_metadata(network, ["a"], 64)
     sizes = (64, 40), (20, 33)
     batch = [Prepared(torch.randint(256, (*size[::-1], 3), dtype=torch.uint8).numpy(), size) for size in sizes]
-    expected = TorchRunner(network).images(batch, card)
-    assert_near(TorchRunner(network.to(DEVICE)).images(batch, card), expected, 1e-6)
+    expected = TorchRunner(network).images(batch, metadata)
+    assert_near(TorchRunner(network.to(DEVICE)).images(batch, metadata), expected, 1e-6)
 
 
 @only_cuda

@@ -48,7 +48,7 @@ def test_recipes_that_train(page, shapes, tmp_path, monkeypatch):
         program = program.replace("self.classify", "self.any_name")  # a head needs no layer of a certain name
         if "albumentations" not in program or find_spec("albumentations"):
             exec(program, names)
-            assert names.pop("detector").card.training["step"] > 0
+            assert names.pop("detector").metadata.training["step"] > 0
 
 
 def test_the_prediction_examples(trained, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 from varifocal.evaluation.average_precision import ErrorKind
 from varifocal.evaluation.evaluate import Evaluation
-from varifocal.inference.card import Preprocessing
+from varifocal.inference.metadata import Preprocessing
 from varifocal.records import Split
 from varifocal.report.findings import list_findings
 
@@ -16,7 +16,7 @@ def evaluation(ap=0.5, *, large=400, small=0, size=320):
     zeros = np.zeros(len(areas), int)
     split = Split(["a"], [1], np.array([[640, 640]]), np.array([0, len(areas)]), None, zeros, zeros, areas, {})
     figures = {"AP": ap, "APs": 0.0, "per_class": {"cat": ap}, "split": "val", "images": 1}
-    detector = SimpleNamespace(card=SimpleNamespace(preprocessing=Preprocessing(size, (0, 0, 0), (1, 1, 1))))
+    detector = SimpleNamespace(metadata=SimpleNamespace(preprocessing=Preprocessing(size, (0, 0, 0), (1, 1, 1))))
     return Evaluation(split, ["cat"], None, figures, detector)
 
 

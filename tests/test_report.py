@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import replace
+from copy import replace
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ def page(trained, tmp_path_factory):
     for path in sorted(data.glob("labels/val/*"))[::2]:  # so that every class has suspects
         path.write_text("")
     detector = varifocal.load(trained)
-    renamed = replace(detector, card=replace(detector.card, classes=NAMES))
+    renamed = replace(detector, metadata=replace(detector.metadata, classes=NAMES))
     varifocal.evaluate(renamed, data, report=data / "report.html")
     return data / "report.html"
 

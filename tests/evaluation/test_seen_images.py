@@ -1,7 +1,7 @@
 import json
 import re
 import shutil
-from dataclasses import replace
+from copy import replace
 
 import pytest
 from helpers import ROOT, TINY
@@ -73,7 +73,7 @@ def test_a_threshold_changes_precision_and_recall_but_not_ap(run):
 def test_a_no_break_space_in_a_model_s_class_name_changes_nothing():
     detector = varifocal.load(SAVED / "version1/run")
     names = [f"{name}\u00a0" for name in detector.classes]
-    padded = replace(detector, card=replace(detector.card, classes=names))
+    padded = replace(detector, metadata=replace(detector.metadata, classes=names))
     assert varifocal.evaluate(padded, SAVED / "data")["AP"] == varifocal.evaluate(detector, SAVED / "data")["AP"]
 
 

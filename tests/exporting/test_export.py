@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from copy import replace
 
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import varifocal
 from varifocal.exporting import verification
 from varifocal.inference import numpy_nms, torch_runner
-from varifocal.inference.card import Suppression
+from varifocal.inference.metadata import PostprocessConfig
 from varifocal.models import DetectionModel, Predictions
 from varifocal.models.registry import MODELS
 
@@ -82,10 +82,10 @@ def test_a_static_file_fits_other_shapes_into_its_own(trained, static):
 
 def test_the_json_file_is_written_but_never_over_a_strangers(trained, static, tmp_path):
     described = json.loads(static.with_suffix(".json").read_text())
-    card = varifocal.load(trained).card
-    assert described["classes"] == card.classes
+    metadata = varifocal.load(trained).metadata
+    assert described["classes"] == metadata.classes
     assert described["preprocessing"]["stretch"] is False
-    assert described["thresholds"] == card.calibration.thresholds
+    assert described["thresholds"] == metadata.calibration.thresholds
     (tmp_path / "model.json").write_text("mine")
     with pytest.raises(FileExistsError, match=r"model\.json"):
         varifocal.export(trained, out=tmp_path / "model.onnx")
@@ -122,7 +122,7 @@ def test_other_detectors_export(tmp_path, capfd, model, size):
     detector = untrained(model)
     assert detector.network.detect(torch.randn(1, 3, 64, 96), 0.0, 100).scores.any()
     varifocal.export(detector, out=tmp_path / "model.onnx", size=size)  # which compares their detections
-    assert varifocal.load(tmp_path / "model.onnx").card == detector.card
+    assert varifocal.load(tmp_path / "model.onnx").metadata == detector.metadata
     assert capfd.readouterr().out == ""
 
 
@@ -138,7 +138,7 @@ def test_half_refuses_features_that_would_overflow(static):
     weight = next(each for each in model.graph.initializer if each.name == first.input[1])
     weight.CopyFrom(onnx.numpy_helper.from_array(np.full(weight.dims, 100, np.float32), weight.name))
     with pytest.raises(ValueError, match="too large for float16"):
-        verification.check_fits_half(model, varifocal.load(static).card, (192, 128))
+        verification.check_fits_half(model, varifocal.load(static).metadata, (192, 128))
 
 
 class Listed(DetectionModel):
@@ -161,9 +161,9 @@ class Listed(DetectionModel):
 
 @pytest.mark.parametrize(("method", "vote"), [("greedy", True), ("soft", True), ("soft", False), ("none", False)])
 def test_nms_in_the_graph_and_in_numpy_is_that_of_pytorch(tmp_path, method, vote):
-    settings = Suppression(method, 0.55, 0.1, max_detections=20, vote=vote)
+    settings = PostprocessConfig(method, 0.55, 0.1, max_detections=20, vote=vote)
     detector = varifocal.Detector.from_network(Listed(), ["a", "b"], 96)
-    detector = replace(detector, card=replace(detector.card, suppression=settings))
+    detector = replace(detector, metadata=replace(detector.metadata, postprocess=settings))
     varifocal.export(detector, out=tmp_path / "model.onnx")
     session = varifocal.load(tmp_path / "model.onnx").runner.session
 
@@ -189,12 +189,12 @@ def test_nms_in_the_graph_and_in_numpy_is_that_of_pytorch(tmp_path, method, vote
 
 def test_a_wrong_graph_or_an_impossible_one_is_refused(trained, static, tmp_path):
     detector = varifocal.load(trained)
-    card = replace(detector.card, preprocessing=replace(detector.card.preprocessing, mean=(90, 90, 90)))
+    metadata = replace(detector.metadata, preprocessing=replace(detector.metadata.preprocessing, mean=(90, 90, 90)))
     with pytest.raises(ValueError, match="nothing was written"):
-        verification.verify(detector.network, card, varifocal.load(static).runner)
-    card = replace(card, suppression=replace(card.suppression, method="iou-guided"))
+        verification.verify(detector.network, metadata, varifocal.load(static).runner)
+    metadata = replace(metadata, postprocess=replace(metadata.postprocess, method="iou-guided"))
     with pytest.raises(ValueError, match="no standard operator"):
-        varifocal.export(replace(detector, card=card), out=tmp_path / "model.onnx")
+        varifocal.export(replace(detector, metadata=metadata), out=tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize(

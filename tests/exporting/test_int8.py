@@ -11,7 +11,7 @@ from varifocal.exporting.layers import constants_of, inner_convolutions
 
 @pytest.fixture(scope="module")
 def samples(trained):
-    samples = quantizing.read_samples(trained / "data", None, varifocal.load(trained).card, (192, 128))
+    samples = quantizing.read_samples(trained / "data", None, varifocal.load(trained).metadata, (192, 128))
     return samples._replace(calibration=samples.calibration[:16])
 
 
@@ -47,7 +47,7 @@ def with_a_fragile_layer(path):
 
 def test_sensitive_layers_stay_in_float(static, samples, capsys):
     model, fragile = with_a_fragile_layer(static)
-    quantized, figures = quantizing.quantize(model, varifocal.load(static).card, samples, has_nms=True)
+    quantized, figures = quantizing.quantize(model, varifocal.load(static).metadata, samples, has_nms=True)
     assert "AP falls" in capsys.readouterr().err
     assert figures["AP"] >= figures["float32_AP"] - 0.01
     (layer,) = [node for node in quantized.graph.node if node.output[0] == fragile]
@@ -58,10 +58,10 @@ def test_a_file_that_loses_much_is_refused(static, samples, monkeypatch):
     monkeypatch.setattr(quantizing, "FLOAT_SHARES", [0.1])
     blank = samples._replace(calibration=[np.full_like(samples.calibration[0], 115)])
     with pytest.raises(ValueError, match="nothing was written: int8 lowers AP"):
-        quantizing.quantize(onnx.load(static), varifocal.load(static).card, blank, has_nms=True)
+        quantizing.quantize(onnx.load(static), varifocal.load(static).metadata, blank, has_nms=True)
 
 
 def test_data_that_cannot_show_a_loss_is_refused(static, samples):
     unrelated = samples._replace(classes=[f"other {name}" for name in samples.classes])
     with pytest.raises(ValueError, match="too low to show"):
-        quantizing.quantize(onnx.load(static), varifocal.load(static).card, unrelated, has_nms=True)
+        quantizing.quantize(onnx.load(static), varifocal.load(static).metadata, unrelated, has_nms=True)

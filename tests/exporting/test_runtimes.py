@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
+from copy import replace
 from pathlib import Path
 
 import cv2
@@ -79,8 +79,8 @@ def test_in_python(request, monkeypatch, expected, page, file):
     model["preprocessing"]["stretch"] = True
     Path("model.json").write_text(json.dumps(model))
     detector = varifocal.load("model.onnx")
-    card = replace(detector.card, preprocessing=replace(detector.card.preprocessing, stretch=True))
-    assert_same(printed_by(page), replace(detector, card=card).predict("photo.jpg"))
+    metadata = replace(detector.metadata, preprocessing=replace(detector.metadata.preprocessing, stretch=True))
+    assert_same(printed_by(page), replace(detector, metadata=metadata).predict("photo.jpg"))
 
 
 def test_in_node(static, expected, tmp_path):

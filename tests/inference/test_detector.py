@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import varifocal
-from varifocal.inference.card import Preprocessing
+from varifocal.inference.metadata import Preprocessing
 from varifocal.inference.preprocessing import to_batch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -107,7 +107,7 @@ def test_a_runner_with_a_fixed_size_gets_images_within_it():
             assert pixels.shape == (64, 96, 3)
             return super().find(pixels, *rest)
 
-    assert varifocal.Detector(Fixed(), detector.card).predict(png(three())).boxes.tolist() == BOXES
+    assert varifocal.Detector(Fixed(), detector.metadata).predict(png(three())).boxes.tolist() == BOXES
 
 
 def test_a_batch_is_normalised_and_then_padded():

@@ -72,7 +72,7 @@ def test_reads_mmdetections_vfnet(shared, tmp_path, modern):
     torch.save({"state_dict": weights, "meta": meta}, tmp_path / "theirs.pth")
     detector = varifocal.import_checkpoint(tmp_path / "theirs.pth", out=tmp_path / "ours.safetensors")
     assert detector.network.architecture.options["backbone"] == ("resnet101" if modern else "resnet50")
-    assert detector.classes == list(names) and detector.card.preprocessing.resized((640, 480)) == (1067, 800)
+    assert detector.classes == list(names) and detector.metadata.preprocessing.resized((640, 480)) == (1067, 800)
     assert detector.network.head.refine_scales[3] == weights["bbox_head.scales_refine.3.scale"]
     assert torch.equal(detector.network.neck.outputs[4].weight, weights["neck.fpn_convs.4.conv.weight"])
 

@@ -90,7 +90,7 @@ def test_info_tells_what_training_found_and_holds_no_path(run, trained):
     text = run("info", trained, "--json")[1]
     description = json.loads(text)
     assert description["classes"] == detector.classes and description["size"] == 192
-    assert list(description["thresholds"].values()) == detector.card.calibration.thresholds
+    assert list(description["thresholds"].values()) == detector.metadata.calibration.thresholds
     assert description["validation"]["AP"] > 0.3 and str(trained) not in text
     assert json.loads(json.dumps(varifocal.info(detector))) == description
     assert f"AP {100 * description['validation']['AP']:.1f}" in run("info", trained)[1]

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import replace
+from copy import replace
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from helpers import ROOT
 import varifocal
 from varifocal.inference import onnx_runner
 from varifocal.inference.preprocessing import Prepared
-from varifocal.inference.torch_runner import TorchRunner, default_card
+from varifocal.inference.torch_runner import TorchRunner, default_metadata
 from varifocal.models import DetectionModel, Predictions
 
 OLD = ROOT / "tests/saved/version1/run/model.safetensors"
@@ -23,7 +23,7 @@ PHOTO = ROOT / "tests/saved" / json.loads((OLD.parents[1] / "detections.json").r
 def test_any_changed_byte_is_noticed(tmp_path):
     path = tmp_path / "model.safetensors"
     varifocal.load(OLD).save(path)
-    assert varifocal.load(path).card == varifocal.load(OLD).card
+    assert varifocal.load(path).metadata == varifocal.load(OLD).metadata
     whole = path.read_bytes()
     half = len(whole) // 2
     for damaged in whole[:half].ljust(len(whole), b"\0"), whole.replace(b"disc", b"disk"), whole[:half]:
@@ -85,9 +85,9 @@ def test_a_crowd_is_not_cut_by_the_limit_on_candidates():
             boxes = torch.stack([left, left * 0, left + 1, left * 0 + 9], 1)
             return Predictions(boxes[None], self.scores[None, :top_k], torch.zeros_like(left).long()[None])
 
-    card = default_card(Crowd(), ["person"], 320)
-    card = replace(card, suppression=replace(card.suppression, max_detections=1000))
-    (found,) = TorchRunner(Crowd())([Prepared(np.zeros((32, 320, 3), np.uint8), (320, 32))], card, 0.5)
+    metadata = default_metadata(Crowd(), ["person"], 320)
+    metadata = replace(metadata, postprocess=replace(metadata.postprocess, max_detections=1000))
+    (found,) = TorchRunner(Crowd())([Prepared(np.zeros((32, 320, 3), np.uint8), (320, 32))], metadata, 0.5)
     assert len(found[0]) == 160
 
 

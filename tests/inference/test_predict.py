@@ -54,7 +54,7 @@ def test_every_kind_of_source_gives_the_same_detections(detector, photo, tmp_pat
 @pytest.mark.filterwarnings("ignore:an image reached the limit")
 def test_thresholds_only_cut_the_full_list(detector, photo):
     everything = detector.predict(photo, threshold=0)
-    calibration = detector.card.calibration
+    calibration = detector.metadata.calibration
     for threshold, cut in (None, np.array(calibration.thresholds)[everything.labels]), (0.2, 0.2):
         found = detector.predict(photo, threshold=threshold)
         np.testing.assert_allclose(found.boxes, everything.boxes[everything.scores >= cut], atol=1e-3)

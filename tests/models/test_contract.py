@@ -8,8 +8,8 @@ from helpers import assert_near, example, plain_iou
 
 import varifocal
 from varifocal.assign import Truth
-from varifocal.inference.card import Suppression
 from varifocal.inference.folding import folded
+from varifocal.inference.metadata import PostprocessConfig
 from varifocal.inference.torch_runner import Candidates, suppress
 from varifocal.models.heads import centernet, yolov3
 from varifocal.models.heads.class_losses import CLASS_LOSSES
@@ -148,7 +148,7 @@ def test_iou_guided_nms_keeps_the_box_with_the_best_predicted_iou():
     boxes = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]])
     rivals = Candidates(boxes, np.float32([0.75, 0.5]), np.zeros(2, np.int64), ious=np.float32([0.6, 0.9]))
     for method, winner in ("greedy", 0), ("iou-guided", 1):
-        kept, (_, scores, _) = suppress(rivals, Suppression(method, 0.5, 0.05))
+        kept, (_, scores, _) = suppress(rivals, PostprocessConfig(method, 0.5, 0.05))
         assert (kept.item(), scores.item()) == (winner, 0.75)
     network = create("iou-aware-retinanet")
     network.head.classify.bias.data.fill_(0)

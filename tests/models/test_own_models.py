@@ -64,7 +64,7 @@ def test_the_detr_example_is_trained_scored_and_reported_by_name(shapes, tmp_pat
     options = TINY | QUICK | {"report": True, "model_options": {"queries": 7}}
     varifocal.train(shapes, out=tmp_path, model="detr", **options)
     detector = varifocal.load(tmp_path)
-    assert detector.card.suppression.method == "none" and detector.network.num_queries == 7
+    assert detector.metadata.postprocess.method == "none" and detector.network.num_queries == 7
     assert varifocal.evaluate(detector, shapes)["images"] == 6 and (tmp_path / "report.html").exists()
 
     registry._registered.clear()

@@ -7,8 +7,8 @@ from helpers import ROOT, assert_near
 
 import varifocal
 from varifocal.assign import Truth
-from varifocal.inference.card import Suppression
 from varifocal.inference.importing import rename_mmdetection
+from varifocal.inference.metadata import PostprocessConfig
 from varifocal.inference.preprocessing import Prepared
 from varifocal.inference.torch_runner import per_image, suppress
 from varifocal.losses import giou_loss
@@ -76,7 +76,7 @@ def test_gradients(saved):
 @torch.no_grad()
 def test_detections(saved, case):
     head, _, raw = forward(saved)
-    settings = Suppression(
+    settings = PostprocessConfig(
         "greedy", *(saved[f"{case}.{k}"].item() for k in ("iou_thr", "score_thr", "max_per_img", "nms_pre"))
     )
     batch = [Prepared(np.empty((*size, 3)), size[::-1]) for size in saved["image_hw"].tolist()]

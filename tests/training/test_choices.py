@@ -3,7 +3,7 @@ import pytest
 from helpers import write
 
 import varifocal
-from varifocal.inference.card import Card, Preprocessing, Suppression
+from varifocal.inference.metadata import ModelMetadata, PostprocessConfig, Preprocessing
 from varifocal.training.choices import with_backbone_rate
 from varifocal.training.settings import Settings
 
@@ -17,7 +17,7 @@ def test_the_backbone_learns_faster_on_scans(shapes, tmp_path, as_scans, rate):
         write(tmp_path / f"images/{path.stem}.png", cv2.imencode(".png", pixels)[1].tobytes())
         write(tmp_path / f"labels/{path.stem}.txt", "0 .5 .5 .2 .2")
     (split,) = varifocal.load_dataset(tmp_path).splits.values()
-    card = Card(["a"], [1], Preprocessing(96, (0,) * 3, (1,) * 3), Suppression("greedy", 0.5, 0.05))
+    metadata = ModelMetadata(["a"], [1], Preprocessing(96, (0,) * 3, (1,) * 3), PostprocessConfig("greedy", 0.5, 0.05))
     said = []
-    assert with_backbone_rate(Settings(backbone_rate=0.04), split, card, said.append).backbone_rate == rate
+    assert with_backbone_rate(Settings(backbone_rate=0.04), split, metadata, said.append).backbone_rate == rate
     assert said[0].startswith(f"backbone_rate = {rate}: ")

@@ -135,7 +135,7 @@ def test_a_run_that_ran_out_of_memory_resumes_as_advised(shapes, tmp_path, monke
         varifocal.train(shapes, out=tmp_path, epochs=2, **TINY)
     varifocal.train(shapes, out=tmp_path, resume=True, report=False, **change)
     plan = run_folder.read_checkpoint(tmp_path)[1].plan
-    assert vars(plan.settings).items() >= change.items() and plan.card.preprocessing.long_side == plan.settings.size
+    assert vars(plan.settings).items() >= change.items() and plan.metadata.preprocessing.long_side == plan.settings.size
     assert [each["epoch"] for each in json.loads((tmp_path / "metrics.json").read_text())["epochs"]] == [1, 2]
 
 

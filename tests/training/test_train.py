@@ -83,13 +83,13 @@ def test_sixteen_bit_images_are_scaled_as_in_training(tmp_path):
         write(tmp_path / f"{index}.txt", "0 .5 .5 .4 .4")
     varifocal.train(tmp_path, out=tmp_path / "run", steps=1, **TINY)
     detector = varifocal.load(tmp_path / "run")
-    assert detector.card.preprocessing.levels in [(300, 2900), (300, 2400)]
-    black, white = detector.card.preprocessing.levels
+    assert detector.metadata.preprocessing.levels in [(300, 2900), (300, 2400)]
+    black, white = detector.metadata.preprocessing.levels
     deep = cv2.imread(str(tmp_path / "0.png"), cv2.IMREAD_UNCHANGED)
     by_hand = ((deep - black) / (white - black) * 255).round().astype(np.uint8)
-    expected = varifocal.inference.preprocessing.prepare(by_hand, detector.card.preprocessing).pixels
+    expected = varifocal.inference.preprocessing.prepare(by_hand, detector.metadata.preprocessing).pixels
     for source in deep, tmp_path / "0.png":
-        found = varifocal.inference.preprocessing.prepare(source, detector.card.preprocessing).pixels
+        found = varifocal.inference.preprocessing.prepare(source, detector.metadata.preprocessing).pixels
         assert abs(found.astype(int) - expected).max() <= 1
 
 
@@ -139,7 +139,7 @@ def test_fine_tuning_carries_class_rows_over_by_name(shapes, tmp_path, model, ca
     new = varifocal.train(data, out=tmp_path / "new", init=tmp_path / "old", steps=1, lr=1e-12, report=False)
     said = "classes kept: star, Disc (from disc), square; new classes: new, other; classes dropped: triangle"
     assert said in capsys.readouterr().err
-    assert new.card.training["init"] == "old"
+    assert new.metadata.training["init"] == "old"
     assert str(tmp_path).encode() not in (tmp_path / "new/model.safetensors").read_bytes()
     assert new.network.architecture.model == model
     for (before, others), (after, _) in zip(old.network.class_layers(), new.network.class_layers()):
@@ -172,7 +172,7 @@ def test_the_published_recipe(shapes, tmp_path):
     assert [schedule.learning_rate(*moment) / 0.01 for moment in moments] == pytest.approx([0.1, 0.55, 1, 0.1, 0.01])
     detector = varifocal.train(shapes, out=tmp_path, config="vfnet-r50-1x", steps=2, short_side=48, **TINY)
     assert detector.network.architecture.model == "vfnet"
-    assert detector.card.preprocessing.resized((192, 128)) == (72, 48)
+    assert detector.metadata.preprocessing.resized((192, 128)) == (72, 48)
 
 
 def test_bad_settings_are_named(tmp_path):

@@ -7,7 +7,7 @@ from scipy.optimize import isotonic_regression
 from varifocal.evaluation.matching import judge
 from varifocal.evaluation.scored import Scored
 from varifocal.evaluation.thresholds import best_threshold
-from varifocal.inference.card import DEFAULT_THRESHOLD, Calibration
+from varifocal.inference.metadata import DEFAULT_THRESHOLD, Calibration
 from varifocal.records import ORDINARY, Split
 
 FEW_OBJECTS = 30  # a class with fewer takes the threshold and the curve of all classes together

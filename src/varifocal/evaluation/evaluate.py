@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,9 @@ from varifocal.evaluation.results import DetectionsByImage, Results, gather_resu
 from varifocal.evaluation.scored import Scored, detection_limit
 from varifocal.evaluation.selection import select_images
 from varifocal.evaluation.thresholds import at_thresholds
-from varifocal.inference.card import CANDIDATES_PER_OBJECT, DEFAULT_THRESHOLD
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import Model, load
+from varifocal.inference.metadata import CANDIDATES_PER_OBJECT, DEFAULT_THRESHOLD
 from varifocal.records import DataError, DataPaths, Dataset, Split
 
 
@@ -69,7 +70,7 @@ def with_leaks(evaluation: Evaluation) -> Evaluation:
     split = evaluation.split
     if not split.has_pictures:
         return evaluation
-    memory = evaluation.detector.card.memory if evaluation.detector else None
+    memory = evaluation.detector.metadata.memory if evaluation.detector else None
     near_copies, trained_on = find_seen(split, evaluation.train, memory)
     leaks = leak_figures(split, evaluation.classes, evaluation.found, near_copies, trained_on)
     return replace(evaluation, figures=evaluation.figures | leaks)
@@ -88,7 +89,7 @@ def _evaluate_results(results: Results, dataset: Dataset, wanted: str | None, th
 def _evaluate_detector(detector: Detector, dataset: Dataset, wanted: str | None, threshold: float | None) -> Evaluation:
     if dataset.splits and not dataset.has_pictures:
         raise dataset.error("a model needs the images")
-    name, split, train = select_images(dataset, wanted, detector.card)
+    name, split, train = select_images(dataset, wanted, detector.metadata)
     for remark in dataset.remarks():
         say(remark)
     # Labels lose the invisible characters in their names, which a model's names may still have.
@@ -129,7 +130,7 @@ def score_detections(
     classes, labels = merge_classes(classes, detector.classes)
     found = found._replace(labels=labels[found.labels])
     thresholds = np.full(len(classes), DEFAULT_THRESHOLD)
-    thresholds[labels] = detector.card.thresholds(threshold)
+    thresholds[labels] = detector.metadata.thresholds(threshold)
     return Evaluation(split, classes, found, _figures(name, split, classes, found, thresholds), detector, thresholds)
 
 
@@ -142,11 +143,11 @@ def _figures(name: str, split: Split, classes: list[str], found: Scored, thresho
 
 def with_limit(detector: Detector, limit: int) -> Detector:
     """The detector, with room for at least `limit` detections in an image."""
-    settings = detector.card.suppression
+    settings = detector.metadata.postprocess
     if limit <= settings.max_detections:
         return detector
     raised = replace(settings, max_detections=limit, per_level=max(settings.per_level, CANDIDATES_PER_OBJECT * limit))
-    return replace(detector, card=replace(detector.card, suppression=raised))
+    return replace(detector, metadata=replace(detector.metadata, postprocess=raised))
 
 
 def detect(detector: Detector, split: Split) -> Iterator[tuple[int, Detections]]:
@@ -154,7 +155,7 @@ def detect(detector: Detector, split: Split) -> Iterator[tuple[int, Detections]]
     order = np.argsort(split.sizes[:, 0] / split.sizes[:, 1], kind="stable").tolist()  # like shapes share a batch
     detector = with_limit(detector, detection_limit(split))
     paths = [split.paths[image] for image in order]
-    stream = detector.stream(paths, threshold=0, max_detections=detector.card.suppression.max_detections)
+    stream = detector.stream(paths, threshold=0, max_detections=detector.metadata.postprocess.max_detections)
     for image, found in zip(order, stream):
         if isinstance(found, DataError):
             say(f"skipped {found}")

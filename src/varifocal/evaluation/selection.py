@@ -6,7 +6,7 @@ import numpy as np
 
 from varifocal.console import say
 from varifocal.data.holdout import fingerprints
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.records import ORDINARY, DataError, Dataset, Split
 
 
@@ -16,13 +16,13 @@ class Selection(NamedTuple):
     train: Split | None  # the data's training images, unless those are the ones chosen
 
 
-def select_images(dataset: Dataset, wanted: str | None, card: Card | None = None) -> Selection:
+def select_images(dataset: Dataset, wanted: str | None, metadata: ModelMetadata | None = None) -> Selection:
     """The split `wanted`. By default that is val, or what the model's training held out, or else all the images."""
     if not dataset.splits:
         raise dataset.error("no image can be read")
     selection = None
     if wanted in (None, "val"):
-        selection = _held_out(dataset, card) or _everything(dataset)
+        selection = _held_out(dataset, metadata) or _everything(dataset)
     selection = selection or _named(dataset, wanted)
     if not (selection.split.kinds == ORDINARY).any():
         raise DataError(
@@ -31,18 +31,18 @@ def select_images(dataset: Dataset, wanted: str | None, card: Card | None = None
     return selection
 
 
-def _held_out(dataset: Dataset, card: Card | None) -> Selection | None:
+def _held_out(dataset: Dataset, metadata: ModelMetadata | None) -> Selection | None:
     pool = dataset.splits.get("train") if dataset.has_splits else next(iter(dataset.splits.values()))
-    if card is None or pool is None:
+    if metadata is None or pool is None:
         return None
-    memory = card.memory
-    expected = len(memory.held_out if memory else card.held_out)
+    memory = metadata.memory
+    expected = len(memory.held_out if memory else metadata.held_out)
     if not expected or _has_own_validation(dataset, pool):
         return None
     if memory:
         held = memory.find_held_out(pool)
     else:  # a model of version 1 knows only the files' names and lengths
-        held = np.flatnonzero(np.isin(fingerprints(pool), card.held_out))
+        held = np.flatnonzero(np.isin(fingerprints(pool), metadata.held_out))
     if 2 * len(held) <= expected:
         return None
     say(f"scoring the {len(held)} images that training held out")

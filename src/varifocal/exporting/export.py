@@ -15,9 +15,9 @@ from varifocal.exporting.half import in_half_precision
 from varifocal.exporting.tracing import trace
 from varifocal.exporting.verification import check_fits_half, verify
 from varifocal.inference import header
-from varifocal.inference.card import MAX_SIZE, Card
 from varifocal.inference.folding import folded
 from varifocal.inference.loading import Model, is_onnx, load
+from varifocal.inference.metadata import MAX_SIZE, ModelMetadata
 from varifocal.inference.model_file import check_finite
 from varifocal.inference.onnx_runner import OnnxRunner, optional
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, Size
@@ -60,30 +60,30 @@ def export(
         optional(package)
     detector = load(model, device="cpu")
     network = torch_runner_of(detector).network
-    card = detector.card
-    if card.suppression.method == "iou-guided":
+    metadata = detector.metadata
+    if metadata.postprocess.method == "iou-guided":
         raise ValueError("this model uses IoU-guided NMS, for which ONNX has no standard operator")
     check_finite(network)
     samples = None
     if int8 is not None:
         from varifocal.exporting import quantizing  # scoring is slow to import
 
-        samples = quantizing.read_samples(int8, format, card, size)
+        samples = quantizing.read_samples(int8, format, metadata, size)
 
     network = folded(network).to("cpu", torch.float32)
-    graph = assemble(trace(network, card.suppression.per_level, size), card, size, nms=nms)
-    verify(network, card, OnnxRunner(graph.SerializeToString(), has_nms=nms))
+    graph = assemble(trace(network, metadata.postprocess.per_level, size), metadata, size, nms=nms)
+    verify(network, metadata, OnnxRunner(graph.SerializeToString(), has_nms=nms))
 
-    description = _describe(card, size, nms=nms)
+    description = _describe(metadata, size, nms=nms)
     if half:
-        check_fits_half(graph, card, size)
+        check_fits_half(graph, metadata, size)
         graph = in_half_precision(graph)
         description["precision"] = "float16"
     if samples is not None:
-        graph, figures = quantizing.quantize(graph, card, samples, has_nms=nms)
+        graph, figures = quantizing.quantize(graph, metadata, samples, has_nms=nms)
         description |= {"precision": "int8", "int8": figures}
 
-    text = header.encode("export", {"card": card, "has_nms": nms})
+    text = header.encode("export", {"card": metadata, "has_nms": nms})
     optional("onnx").helper.set_model_props(graph, {header.KEY: text})
     contents = header.with_checksum(graph.SerializeToString())
     files.save({out: contents, json_path: json.dumps(description, indent=2).encode() + b"\n"}, "export")
@@ -101,29 +101,29 @@ def _checked_size(size: Any) -> Size:
     return size
 
 
-def _describe(card: Card, size: Size | None, *, nms: bool) -> dict[str, Any]:
+def _describe(metadata: ModelMetadata, size: Size | None, *, nms: bool) -> dict[str, Any]:
     """For programs without this package. Normalisation is in the graph, so it is left out, lest it be done twice."""
     return {
-        "classes": card.classes,
-        "category_ids": card.category_ids,
-        "thresholds": card.thresholds().tolist(),
+        "classes": metadata.classes,
+        "category_ids": metadata.category_ids,
+        "thresholds": metadata.thresholds().tolist(),
         "preprocessing": {
             "size": size and list(size),
-            "long_side": card.preprocessing.long_side,
-            "short_side": card.preprocessing.short_side,
-            "stretch": card.preprocessing.stretch,
+            "long_side": metadata.preprocessing.long_side,
+            "short_side": metadata.preprocessing.short_side,
+            "stretch": metadata.preprocessing.stretch,
             "channels": "RGB",
             "range": [0, 255],
-            "pad_color": list(card.preprocessing.mean),
-            "levels": msgspec.to_builtins(card.preprocessing.levels),
+            "pad_color": list(metadata.preprocessing.mean),
+            "levels": msgspec.to_builtins(metadata.preprocessing.levels),
         },
         "nms": {
             "in_graph": nms,
-            "method": card.suppression.method,
-            "iou": card.suppression.iou,
-            "min_score": card.suppression.min_score,
-            "max_detections": card.suppression.max_detections,
-            "vote": card.suppression.vote,
+            "method": metadata.postprocess.method,
+            "iou": metadata.postprocess.iou,
+            "min_score": metadata.postprocess.min_score,
+            "max_detections": metadata.postprocess.max_detections,
+            "vote": metadata.postprocess.vote,
         },
         "precision": "float32",
     }

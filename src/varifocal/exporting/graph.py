@@ -9,7 +9,7 @@ import numpy as np
 
 from varifocal.exporting import tracing
 from varifocal.exporting.layers import names_read
-from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Card
+from varifocal.inference.metadata import VOTER_IOU, VOTER_SCORE, ModelMetadata
 from varifocal.inference.numpy_nms import SOFT_NMS_SIGMA
 from varifocal.inference.onnx_runner import optional
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, Size
@@ -196,21 +196,21 @@ _VOTE = """
     boxes = Div (sums, divisor)"""
 
 
-def assemble(traced: Any, card: Card, size: Size | None, *, nms: bool) -> Any:
+def assemble(traced: Any, metadata: ModelMetadata, size: Size | None, *, nms: bool) -> Any:
     """Join the traced network to what comes before and after it."""
     onnx = optional("onnx")
     network = onnx.compose.add_prefix_graph(traced.graph, NETWORK)
-    is_scaled = _fold_scale(network, card.preprocessing.std)
+    is_scaled = _fold_scale(network, metadata.preprocessing.std)
     before = _parse(_before(size, is_scaled=is_scaled), {tracing.INPUT: NETWORK + tracing.INPUT})
-    after = _parse(_after(card, size, nms=nms), {name: NETWORK + name for name in tracing.OUTPUTS})
+    after = _parse(_after(metadata, size, nms=nms), {name: NETWORK + name for name in tracing.OUTPUTS})
     nodes = [*before, *network.node, *after]
 
-    values = _CONSTANTS | _settings(card, size)
+    values = _CONSTANTS | _settings(metadata, size)
     rows = None
     if size is not None:
         rows = network.output[1].type.tensor_type.shape.dim[1].dim_value
         if nms:
-            rows = min(rows, card.suppression.max_detections)
+            rows = min(rows, metadata.postprocess.max_detections)
         values["num_rows"] = np.array([rows])
     read = names_read(nodes)
     initializers = [onnx.numpy_helper.from_array(value, name) for name, value in values.items() if name in read]
@@ -253,11 +253,11 @@ def _before(size: Size | None, *, is_scaled: bool) -> list[str]:
     return steps
 
 
-def _after(card: Card, size: Size | None, *, nms: bool) -> list[str]:
-    method = card.suppression.method if nms else "none"
-    votes = nms and card.suppression.vote
+def _after(metadata: ModelMetadata, size: Size | None, *, nms: bool) -> list[str]:
+    method = metadata.postprocess.method if nms else "none"
+    votes = nms and metadata.postprocess.vote
     steps = [_CLIP]
-    steps.append(_DROP_EMPTY if card.suppression.drop_empty else "valid_scores = Identity (passed)")
+    steps.append(_DROP_EMPTY if metadata.postprocess.drop_empty else "valid_scores = Identity (passed)")
     steps.append(_PASSING_CANDIDATES if size is None and nms else _ALL_CANDIDATES)
     if method == "greedy" or votes:
         steps.append(_BY_CLASS)
@@ -296,14 +296,14 @@ def _parse(steps: list[str], renamed: dict[str, str]) -> list[Any]:
     return list(nodes)
 
 
-def _settings(card: Card, size: Size | None) -> dict[str, Any]:
+def _settings(metadata: ModelMetadata, size: Size | None) -> dict[str, Any]:
     settings = {
-        "mean": np.array(card.preprocessing.mean, np.float32).reshape(1, 3, 1, 1),
-        "std": np.array(card.preprocessing.std, np.float32).reshape(1, 3, 1, 1),
-        "min_score": np.array(card.suppression.min_score, np.float32),
-        "iou": np.array([card.suppression.iou], np.float32),
-        "max_detections": np.array([card.suppression.max_detections]),
-        "class_column": np.arange(len(card.classes)).reshape(1, -1, 1),
+        "mean": np.array(metadata.preprocessing.mean, np.float32).reshape(1, 3, 1, 1),
+        "std": np.array(metadata.preprocessing.std, np.float32).reshape(1, 3, 1, 1),
+        "min_score": np.array(metadata.postprocess.min_score, np.float32),
+        "iou": np.array([metadata.postprocess.iou], np.float32),
+        "max_detections": np.array([metadata.postprocess.max_detections]),
+        "class_column": np.arange(len(metadata.classes)).reshape(1, -1, 1),
     }
     if size is not None:
         width, height = size

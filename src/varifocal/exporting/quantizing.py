@@ -13,7 +13,7 @@ from varifocal.evaluation.evaluate import score_detector
 from varifocal.evaluation.selection import select_images
 from varifocal.exporting.int8 import Encoding, in_int8, quantized_tensors
 from varifocal.exporting.layers import convolutions, inner_convolutions, watch
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.inference.onnx_runner import OnnxRunner, graph_input
 from varifocal.inference.preprocessing import Size, prepare
 from varifocal.records import DataError, DataPaths, Split
@@ -32,15 +32,15 @@ class Samples(NamedTuple):
     classes: list[str]
 
 
-def read_samples(data: DataPaths, format: str | None, card: Card, size: Size | None) -> Samples:
+def read_samples(data: DataPaths, format: str | None, metadata: ModelMetadata, size: Size | None) -> Samples:
     dataset = load_dataset(data, format=format, with_test=False)
     if not dataset.has_pictures:
         raise dataset.error("int8 needs the images")
-    _, validation, train = select_images(dataset, None, card)
+    _, validation, train = select_images(dataset, None, metadata)
     inputs = []
     for path in (train or validation).sample(CALIBRATION_IMAGES).paths:
         try:
-            inputs.append(graph_input(prepare(path, card.preprocessing, within=size), card.preprocessing, size))
+            inputs.append(graph_input(prepare(path, metadata.preprocessing, within=size), metadata.preprocessing, size))
         except DataError as error:
             say(f"skipped {error}")
     if not inputs:
@@ -48,11 +48,11 @@ def read_samples(data: DataPaths, format: str | None, card: Card, size: Size | N
     return Samples(inputs, validation.sample(SCORED_IMAGES), dataset.classes)
 
 
-def quantize(model: Any, card: Card, samples: Samples, *, has_nms: bool) -> tuple[Any, dict[str, Any]]:
+def quantize(model: Any, metadata: ModelMetadata, samples: Samples, *, has_nms: bool) -> tuple[Any, dict[str, Any]]:
     """The graph with as many layers in int8 as its AP allows, and its figures."""
 
     def average_precision(graph: Any) -> float:
-        detector = OnnxRunner(graph.SerializeToString(), has_nms=has_nms).detector(card)
+        detector = OnnxRunner(graph.SerializeToString(), has_nms=has_nms).detector(metadata)
         return score_detector(detector, samples.classes, samples.validation, "val").figures["AP"]
 
     if not inner_convolutions(model.graph):

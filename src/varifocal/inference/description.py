@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from varifocal.inference import header
-from varifocal.inference.card import Card
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import Model, is_onnx, load, locate
+from varifocal.inference.metadata import FILE_KEYS, ModelMetadata
 
 
 class _Architecture(msgspec.Struct):
@@ -15,9 +15,9 @@ class _Architecture(msgspec.Struct):
     options: dict[str, Any] = {}
 
 
-class _Model(msgspec.Struct):
+class _Model(msgspec.Struct, rename=FILE_KEYS):
     architecture: _Architecture
-    card: Card
+    metadata: ModelMetadata
 
 
 def info(model: Model) -> dict[str, Any]:
@@ -26,26 +26,26 @@ def info(model: Model) -> dict[str, Any]:
         path = locate(model)
         if path.is_file() and not is_onnx(path):
             contents = header.from_safetensors(path, path.read_bytes(), "model", _Model)
-            return _describe(contents.card, contents.architecture)
+            return _describe(contents.metadata, contents.architecture)
     detector = load(model, device="cpu")
     network = getattr(detector.runner, "network", None)
-    description = _describe(detector.card, getattr(network, "architecture", None))
+    description = _describe(detector.metadata, getattr(network, "architecture", None))
     return description | {"input_size": getattr(detector.runner, "input_size", None)}
 
 
-def _describe(card: Card, architecture: Any) -> dict[str, Any]:
+def _describe(metadata: ModelMetadata, architecture: Any) -> dict[str, Any]:
     return {
-        "model": architecture.model if architecture else card.training.get("model"),
+        "model": architecture.model if architecture else metadata.training.get("model"),
         "options": architecture.options if architecture else {},
-        "classes": card.classes,
-        "category_ids": card.category_ids,
-        "size": card.preprocessing.long_side,
+        "classes": metadata.classes,
+        "category_ids": metadata.category_ids,
+        "size": metadata.preprocessing.long_side,
         "input_size": None,  # the width and height of a graph that has fixed ones
-        "thresholds": dict(zip(card.classes, card.thresholds().tolist())),
-        "calibrated": card.calibration is not None,
-        "validation": card.validation or None,
-        "training": card.training or None,
-        "training_images": card.memory.trained_count if card.memory else None,
-        "preprocessing": msgspec.to_builtins(card.preprocessing),
-        "suppression": msgspec.to_builtins(card.suppression),
+        "thresholds": dict(zip(metadata.classes, metadata.thresholds().tolist())),
+        "calibrated": metadata.calibration is not None,
+        "validation": metadata.validation or None,
+        "training": metadata.training or None,
+        "training_images": metadata.memory.trained_count if metadata.memory else None,
+        "preprocessing": msgspec.to_builtins(metadata.preprocessing),
+        "suppression": msgspec.to_builtins(metadata.postprocess),
     }

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 from varifocal.data.images import Levels, Picture, Source, is_image, read_header, read_pages
 from varifocal.detections import Detections
-from varifocal.inference.card import Card
 from varifocal.inference.filters import Filters, Threshold, check_count
-from varifocal.inference.pipeline import Found, Pipeline, Runner
+from varifocal.inference.metadata import ModelMetadata
+from varifocal.inference.pipeline import Pipeline, Runner
 from varifocal.inference.sources import is_one_image, snapshot
 from varifocal.inference.video import Video, is_address
 from varifocal.records import DataError
@@ -20,17 +20,15 @@ from varifocal.records import DataError
 if TYPE_CHECKING:
     from varifocal.models.contract import DetectionModel
 
-__all__ = ["Detector", "Found", "Runner"]
-
 
 @dataclass(frozen=True, repr=False)
 class Detector:
     runner: Runner
-    card: Card
+    metadata: ModelMetadata
 
     @property
     def classes(self) -> list[str]:
-        return self.card.classes
+        return self.metadata.classes
 
     @property
     def network(self) -> "DetectionModel":
@@ -53,7 +51,7 @@ class Detector:
         save(self, path)
 
     def __repr__(self) -> str:
-        return f"Detector({len(self.classes)} classes, size {self.card.preprocessing.long_side})"
+        return f"Detector({len(self.classes)} classes, size {self.metadata.preprocessing.long_side})"
 
     @overload
     def predict(self, source: Source, **options: Any) -> Detections: ...
@@ -84,7 +82,7 @@ class Detector:
             tile: Cut the image into overlapping squares of this side.
             bgr: Arrays and tensors are in OpenCV's order of channels.
         """
-        filters = Filters.of(self.card, threshold, classes, agnostic, max_detections)
+        filters = Filters.of(self.metadata, threshold, classes, agnostic, max_detections)
         pipeline = Pipeline(self.runner, filters, tile=tile, bgr=bgr)
         if isinstance(source, Picture) or not isinstance(source, list | tuple):
             return _telling_cap(pipeline.one(source), max_detections)
@@ -114,9 +112,9 @@ class Detector:
         An unreadable file in an iterable yields its error. `overlap` takes images ahead and decodes them on threads.
         """
         check_count("stride", stride)
-        filters = Filters.of(self.card, threshold, classes, agnostic, max_detections)
+        filters = Filters.of(self.metadata, threshold, classes, agnostic, max_detections)
         pipeline = Pipeline(self.runner, filters, tile=tile, bgr=bgr)
-        levels = self.card.preprocessing.levels
+        levels = self.metadata.preprocessing.levels
         results: Iterator[Detections | DataError]
         if video := _as_video(sources, stride):
             results = _numbered(pipeline, video.pictures(), overlap=overlap and not video.is_live)

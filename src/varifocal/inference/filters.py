@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from varifocal.data.names import listed
 from varifocal.detections import Detections
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.overlaps import touching
 
 Threshold = float | Mapping[str, float] | None
@@ -20,7 +20,7 @@ HIGHEST_LIMIT = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Filters:
-    card: Card
+    metadata: ModelMetadata
     thresholds: ndarray  # for each class
     wanted: ndarray  # for each class, whether it is returned
     agnostic: bool
@@ -29,7 +29,7 @@ class Filters:
     @classmethod
     def of(
         cls,
-        card: Card,
+        metadata: ModelMetadata,
         threshold: Threshold = None,
         classes: Iterable[str] | None = None,
         agnostic: bool = False,
@@ -38,13 +38,13 @@ class Filters:
         """From the keywords of `Detector.predict`, which are checked here."""
         if max_detections is not None:
             check_count("max_detections", max_detections, HIGHEST_LIMIT)
-        return cls(card, _thresholds(card, threshold), _wanted(card, classes), agnostic, max_detections)
+        return cls(metadata, _thresholds(metadata, threshold), _wanted(metadata, classes), agnostic, max_detections)
 
     @property
     def needed(self) -> int:
         """How many detections to ask of the network, so that the filters do not starve the limit."""
-        limit = self.card.suppression.max_detections
-        if not self.card.is_imported:
+        limit = self.metadata.postprocess.max_detections
+        if not self.metadata.is_imported:
             limit = max(CROWD_LIMIT, limit)
         if self.max_detections is None:
             return limit
@@ -58,19 +58,19 @@ class Filters:
             found = found[keep]
         # Before the choice of classes, or a dog's weaker guess would come back as a cat when only cats are wanted.
         if self.agnostic:
-            found = found[_best_class(found, self.card.suppression.iou)]
+            found = found[_best_class(found, self.metadata.postprocess.iou)]
         if not self.wanted.all():
             found = found[self.wanted[found.labels]]
         return found
 
     def cap(self, found: Detections) -> Detections:
         """Without `max_detections`, the model's limit cuts only detections under the model's own thresholds."""
-        limit = self.max_detections or self.card.suppression.max_detections
+        limit = self.max_detections or self.metadata.postprocess.max_detections
         if len(found) <= limit:
             return found
         keep = np.arange(len(found)) < limit
         if self.max_detections is None:
-            keep |= found.scores >= self.card.thresholds()[found.labels]
+            keep |= found.scores >= self.metadata.thresholds()[found.labels]
         return replace(found[keep], capped=found.capped or not keep.all())
 
 
@@ -83,36 +83,36 @@ def check_count(name: str, value: object, highest: int | None = None) -> None:
         raise ValueError(f"{name} must be at most {highest:,}, not {value}")
 
 
-def _thresholds(card: Card, threshold: Threshold) -> ndarray:
+def _thresholds(metadata: ModelMetadata, threshold: Threshold) -> ndarray:
     if not isinstance(threshold, Mapping):
-        return card.thresholds(threshold)
-    thresholds = card.thresholds().astype(float)
+        return metadata.thresholds(threshold)
+    thresholds = metadata.thresholds().astype(float)
     for name, value in threshold.items():
         if not 0 <= value <= 1:
             raise ValueError(f"the threshold for {name} must be from 0 to 1, not {value}")
-        thresholds[_label(card, name)] = value
+        thresholds[_label(metadata, name)] = value
     return thresholds
 
 
-def _wanted(card: Card, classes: Iterable[str] | None) -> ndarray:
+def _wanted(metadata: ModelMetadata, classes: Iterable[str] | None) -> ndarray:
     if classes is None:
-        return np.ones(len(card.classes), bool)
+        return np.ones(len(metadata.classes), bool)
     if isinstance(classes, str):
         classes = [classes]
-    wanted = np.zeros(len(card.classes), bool)
+    wanted = np.zeros(len(metadata.classes), bool)
     for name in classes:
-        wanted[_label(card, name)] = True
+        wanted[_label(metadata, name)] = True
     if not wanted.any():
         raise ValueError("classes is empty, so nothing could be found; leave it out to find every class")
     return wanted
 
 
-def _label(card: Card, name: str) -> int:
+def _label(metadata: ModelMetadata, name: str) -> int:
     if not isinstance(name, str):
-        raise TypeError(f"classes are given by name, such as {card.classes[0]!r}, not as {name!r}")
-    if name not in card.classes:
-        raise ValueError(f"the model has no class {name!r}; it has {listed(card.classes, 30)}")
-    return card.classes.index(name)
+        raise TypeError(f"classes are given by name, such as {metadata.classes[0]!r}, not as {name!r}")
+    if name not in metadata.classes:
+        raise ValueError(f"the model has no class {name!r}; it has {listed(metadata.classes, 30)}")
+    return metadata.classes.index(name)
 
 
 def _best_class(found: Detections, iou: float) -> ndarray:

@@ -16,8 +16,8 @@ from varifocal.console import say
 from varifocal.data.names import listed
 from varifocal.devices import choose_device
 from varifocal.inference import model_file
-from varifocal.inference.card import Card, Preprocessing, Suppression
 from varifocal.inference.detector import Detector
+from varifocal.inference.metadata import ModelMetadata, PostprocessConfig, Preprocessing
 from varifocal.inference.torch_runner import TorchRunner, torch_runner_of
 from varifocal.models import registry
 from varifocal.models.contract import IMAGENET_MEAN, IMAGENET_STD, Architecture, DetectionModel
@@ -71,7 +71,7 @@ def import_checkpoint(checkpoint: str | os.PathLike[str], *, out: str | os.PathL
             detector = _from_torchvision(path, weights)
     network = torch_runner_of(detector).network
     assert network.architecture
-    files.save({out: model_file.encode(network, network.architecture, detector.card)}, "import")
+    files.save({out: model_file.encode(network, network.architecture, detector.metadata)}, "import")
     return detector
 
 
@@ -167,8 +167,8 @@ def _from_mmdetection(path: Path, source: Weights, meta: dict[str, Any]) -> Dete
     if num_classes != 80 or not all(ids):
         ids = list(range(1, num_classes + 1))
     preprocessing = Preprocessing(LONG_SIDE, IMAGENET_MEAN, IMAGENET_STD, SHORT_SIDE, "mmdetection")
-    card = Card(names, ids, preprocessing, Suppression("greedy", 0.6, 0.05))
-    return Detector(TorchRunner(network), card)
+    metadata = ModelMetadata(names, ids, preprocessing, PostprocessConfig("greedy", 0.6, 0.05))
+    return Detector(TorchRunner(network), metadata)
 
 
 def _check_mmdetection_config(path: Path, config: str) -> None:
@@ -201,12 +201,12 @@ def _from_torchvision(path: Path, source: Weights) -> Detector:
     weights = {ours: source[theirs] for ours, theirs in sources.items()}
     if is_fcos:
         architecture = Architecture("torchvision-fcos", _count_classes(weights), {"backbone": _resnet(weights)})
-        suppression = Suppression("greedy", 0.6, 0.2, 100, drop_empty=False)
+        postprocess = PostprocessConfig("greedy", 0.6, 0.2, 100, drop_empty=False)
     else:
         is_v2 = "head.box_tower.0.gn.weight" in weights
         options = {"backbone": _resnet(weights), "norm": is_v2}
         architecture = Architecture("torchvision-retinanet", _count_classes(weights, 9), options)
-        suppression = Suppression("greedy", 0.5, 0.05, 300, drop_empty=False)
+        postprocess = PostprocessConfig("greedy", 0.5, 0.05, 300, drop_empty=False)
         has_frozen_norms = not any(name.endswith("num_batches_tracked") for name in weights)
         if has_frozen_norms and architecture.num_classes == COCO_CATEGORY_IDS and not is_v2:
             weights |= _scales_without_eps(weights)
@@ -215,8 +215,8 @@ def _from_torchvision(path: Path, source: Weights) -> Detector:
     if architecture.num_classes == COCO_CATEGORY_IDS:
         names = [f"unused {label}" if name == "N/A" else name for label, name in enumerate(_coco_names())]
     preprocessing = Preprocessing(LONG_SIDE, IMAGENET_MEAN, IMAGENET_STD, SHORT_SIDE, "torchvision")
-    card = Card(names, list(range(len(names))), preprocessing, suppression)
-    return Detector(TorchRunner(_filled(path, architecture, weights, sources)), card)
+    metadata = ModelMetadata(names, list(range(len(names))), preprocessing, postprocess)
+    return Detector(TorchRunner(_filled(path, architecture, weights, sources)), metadata)
 
 
 def _torchvision_tower_rules(layers_per_block: int) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`model.safetensors`: weights, with the architecture and the card as JSON in the header."""
+"""`model.safetensors`: weights, with the architecture and the metadata as JSON in the header."""
 
 import os
 from pathlib import Path
@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from varifocal import files
 from varifocal.devices import choose_device
 from varifocal.inference import header
-from varifocal.inference.card import Card
 from varifocal.inference.detector import Detector
+from varifocal.inference.metadata import FILE_KEYS, ModelMetadata
 from varifocal.inference.torch_runner import TorchRunner, torch_runner_of
 from varifocal.models import registry
 from varifocal.models.contract import Architecture, DetectionModel
 from varifocal.records import DataError
 
 
-class _Model(msgspec.Struct):
+class _Model(msgspec.Struct, rename=FILE_KEYS):
     architecture: Architecture
-    card: Card
+    metadata: ModelMetadata
 
 
 def encode_tensors(tensors: dict[str, Tensor], kind: str, contents: dict[str, Any]) -> bytes:
@@ -49,9 +49,9 @@ def check_finite(network: nn.Module) -> None:
         raise ValueError(f"the network has weights that are not finite, as in {broken[0]}")
 
 
-def encode(network: DetectionModel, architecture: Architecture, card: Card) -> bytes:
+def encode(network: DetectionModel, architecture: Architecture, metadata: ModelMetadata) -> bytes:
     check_finite(network)
-    return encode_tensors(network.state_dict(), "model", {"architecture": architecture, "card": card})
+    return encode_tensors(network.state_dict(), "model", {"architecture": architecture, "card": metadata})
 
 
 def save(detector: Detector, path: str | os.PathLike[str]) -> None:
@@ -64,7 +64,7 @@ def save(detector: Detector, path: str | os.PathLike[str]) -> None:
     architecture = runner.network.architecture
     if runner.is_shared or architecture is None:
         architecture = registry.identify(runner.network, len(detector.classes))
-    files.save({path: encode(runner.network, architecture, detector.card)}, "save")
+    files.save({path: encode(runner.network, architecture, detector.metadata)}, "save")
 
 
 def read(path: Path, device: str | torch.device | None) -> Detector:
@@ -74,7 +74,7 @@ def read(path: Path, device: str | torch.device | None) -> Detector:
 def decode(path: Path, file: bytes, device: str | torch.device | None) -> Detector:
     """The model in `file`, which was read from `path`."""
     weights, model = decode_tensors(path, file, "model", _Model)
-    if model.architecture.num_classes != len(model.card.classes):
+    if model.architecture.num_classes != len(model.metadata.classes):
         raise DataError(f"{path}: it has another number of class names than of classes")
     network = rebuild(path, model.architecture)
     try:
@@ -85,7 +85,7 @@ def decode(path: Path, file: bytes, device: str | torch.device | None) -> Detect
         raise DataError(f"{path}: the weights do not fit their architecture: {details}") from error
     except ValueError as error:
         raise DataError(f"{path}: {error}") from error
-    return Detector(TorchRunner(network.to(choose_device(device)).eval()), model.card)
+    return Detector(TorchRunner(network.to(choose_device(device)).eval()), model.metadata)
 
 
 def rebuild(path: Path, architecture: Architecture) -> DetectionModel:

@@ -4,13 +4,13 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal import overlaps
-from varifocal.inference.card import VOTER_IOU, VOTER_SCORE, Suppression
+from varifocal.inference.metadata import VOTER_IOU, VOTER_SCORE, PostprocessConfig
 from varifocal.inference.pipeline import Found
 
 SOFT_NMS_SIGMA = 0.5
 
 
-def suppress(candidates: Found, settings: Suppression) -> Found:
+def suppress(candidates: Found, settings: PostprocessConfig) -> Found:
     """One image's detections, highest score first."""
     boxes, scores, labels = candidates
     waiting = scores.copy()  # 0 for those that have been kept or suppressed

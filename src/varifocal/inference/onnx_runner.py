@@ -13,9 +13,10 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.inference import header
-from varifocal.inference.card import Card, Preprocessing
-from varifocal.inference.detector import Detector, Found
+from varifocal.inference.detector import Detector
+from varifocal.inference.metadata import FILE_KEYS, ModelMetadata, Preprocessing
 from varifocal.inference.numpy_nms import suppress
+from varifocal.inference.pipeline import Found
 from varifocal.inference.preprocessing import Prepared, Size
 from varifocal.prefetch import CORES
 from varifocal.records import DataError
@@ -23,8 +24,8 @@ from varifocal.records import DataError
 NEWEST_RUNTIME_PYTHON = 3, 14  # for which ONNX Runtime has a build
 
 
-class _Exported(msgspec.Struct):
-    card: Card
+class _Exported(msgspec.Struct, rename=FILE_KEYS):
+    metadata: ModelMetadata
     has_nms: bool = True
 
 
@@ -69,29 +70,29 @@ class OnnxRunner:
             case [_, _, int(height), int(width)]:
                 self.input_size = width, height
 
-    def detector(self, card: Card) -> Detector:
+    def detector(self, metadata: ModelMetadata) -> Detector:
         if self.has_nms and "max_detections" not in self.optional_inputs:
-            self.max_detections = card.suppression.max_detections
+            self.max_detections = metadata.postprocess.max_detections
         else:
-            self.max_detections = card.suppression.per_level
-        return Detector(self, card)
+            self.max_detections = metadata.postprocess.per_level
+        return Detector(self, metadata)
 
-    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
-        return [self._detect(image, card, threshold) for image in batch]
+    def __call__(self, batch: Sequence[Prepared], metadata: ModelMetadata, threshold: float) -> list[Found]:
+        return [self._detect(image, metadata, threshold) for image in batch]
 
-    def _detect(self, image: Prepared, card: Card, threshold: float) -> Found:
-        limit = card.suppression.max_detections
+    def _detect(self, image: Prepared, metadata: ModelMetadata, threshold: float) -> Found:
+        limit = metadata.postprocess.max_detections
         settings = {
-            "min_score": np.array(card.suppression.lowest_useful_score(threshold), np.float32),
+            "min_score": np.array(metadata.postprocess.lowest_useful_score(threshold), np.float32),
             "max_detections": np.array([limit], np.int64),
             "image_size": np.array(image.resized, np.float32),
         }
         inputs = {name: value for name, value in settings.items() if name in self.optional_inputs}
-        inputs["images"] = graph_input(image, card.preprocessing, self.input_size)
+        inputs["images"] = graph_input(image, metadata.preprocessing, self.input_size)
         (boxes,), (scores,), (labels,) = self.session.run(None, inputs)
         rows = np.flatnonzero(labels >= 0)
         if not self.has_nms:
-            return suppress((boxes[rows], scores[rows], labels[rows]), card.suppression)
+            return suppress((boxes[rows], scores[rows], labels[rows]), metadata.postprocess)
         rows = rows[:limit]
         return boxes[rows], scores[rows], labels[rows]
 
@@ -118,4 +119,4 @@ def read(path: Path) -> Detector:
     text = runner.session.get_modelmeta().custom_metadata_map.get(header.KEY)
     contents = header.decode(path, file, text, "export", _Exported)
     runner.has_nms = contents.has_nms
-    return runner.detector(contents.card)
+    return runner.detector(contents.metadata)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from varifocal.data.images import Picture
 from varifocal.detections import Detections
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.inference.video import opencv_path
 
 DRAWN_SIDES = 480, 4096  # a drawn picture's long side is brought within these
@@ -49,7 +49,7 @@ def detection_rows(item: Item, found: Detections) -> list[dict[str, Any]]:
     return [image | detection for detection in found.to_dicts()]
 
 
-def coco_rows(item: Item, found: Detections, card: Card) -> list[dict[str, Any]]:
+def coco_rows(item: Item, found: Detections, metadata: ModelMetadata) -> list[dict[str, Any]]:
     """With names beside the ids, so that they are scored rightly against data that is numbered otherwise."""
     image_id: int | str = as_text(item.stem)
     if item.stem.isdecimal() and len(item.stem) <= LONGEST_INTEGER_ID:
@@ -59,7 +59,7 @@ def coco_rows(item: Item, found: Detections, card: Card) -> list[dict[str, Any]]
     for detection, label in zip(found.to_dicts(), found.labels.tolist()):
         left, top, right, bottom = detection["box"]
         box = [left, top, round(right - left, 3), round(bottom - top, 3)]
-        category = {"category_id": card.category_ids[label], "category_name": detection["label"]}
+        category = {"category_id": metadata.category_ids[label], "category_name": detection["label"]}
         rows.append(image | category | {"bbox": box, "score": detection["score"]})
     return rows
 

@@ -1,7 +1,7 @@
 """From images to detections: decode ahead, batch, run the network, and map its boxes back."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import replace
+from copy import replace
 from typing import Protocol
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy import ndarray
 from varifocal.data.images import Source, as_picture
 from varifocal.detections import Detections
 from varifocal.inference import tiling
-from varifocal.inference.card import Card
 from varifocal.inference.filters import Filters
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.inference.preprocessing import Prepared, padded_shape, prepare
 from varifocal.prefetch import CORES, prefetched
 from varifocal.records import DataError
@@ -32,7 +32,7 @@ class Runner(Protocol):
     @property
     def batch_pixels(self) -> int: ...
 
-    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]: ...
+    def __call__(self, batch: Sequence[Prepared], metadata: ModelMetadata, threshold: float) -> list[Found]: ...
 
 
 class Pipeline:
@@ -47,8 +47,8 @@ class Pipeline:
         self.bgr = bgr
         self.input_size: tuple[int, int] | None = getattr(runner, "input_size", None)
         self.limit = min(filters.needed, getattr(runner, "max_detections", None) or filters.needed)
-        suppression = replace(filters.card.suppression, max_detections=self.limit)
-        self.card = replace(filters.card, suppression=suppression)
+        postprocess = replace(filters.metadata.postprocess, max_detections=self.limit)
+        self.metadata = replace(filters.metadata, postprocess=postprocess)
 
     def one(self, source: Source) -> Detections:
         if self.tile is not None:
@@ -69,7 +69,7 @@ class Pipeline:
                 yield error
 
     def _prepare(self, source: Source) -> Prepared:
-        return prepare(source, self.card.preprocessing, within=self.input_size, bgr=self.bgr)
+        return prepare(source, self.metadata.preprocessing, within=self.input_size, bgr=self.bgr)
 
     def _batched(self, sources: Iterable[Source]) -> Iterator[Detections | DataError]:
         def attempt(source: Source) -> Prepared | DataError:
@@ -98,13 +98,13 @@ class Pipeline:
 
     def _run(self, batch: list[Prepared]) -> Iterator[Detections]:
         threshold = float(self.filters.thresholds.min())
-        for image, (boxes, scores, labels) in zip(batch, self.runner(batch, self.card, threshold), strict=True):
+        for image, (boxes, scores, labels) in zip(batch, self.runner(batch, self.metadata, threshold), strict=True):
             capped = len(scores) >= self.limit and bool(scores[-1] >= threshold)
             found = self._detections(image.to_original(boxes), scores, labels, image.original, capped)
             yield self.filters.select(found)
 
     def _tiled(self, source: Source, tile: int) -> Detections:
-        picture = as_picture(source, self.card.preprocessing.levels, bgr=self.bgr)
+        picture = as_picture(source, self.metadata.preprocessing.levels, bgr=self.bgr)
         tiles = tiling.windows(picture.size, tile)
         windows = tiles.reshape(-1, 4)
         crops = (picture.crop(window) for window in windows.tolist())
@@ -124,8 +124,8 @@ class Pipeline:
     def _detections(
         self, boxes: ndarray, scores: ndarray, labels: ndarray, size: tuple[int, int], capped: bool
     ) -> Detections:
-        names = [self.card.classes[label] for label in labels.tolist()]
+        names = [self.metadata.classes[label] for label in labels.tolist()]
         probabilities = np.full_like(scores, np.nan)
-        if self.card.calibration:
-            probabilities = self.card.calibration.probabilities(scores, labels)
+        if self.metadata.calibration:
+            probabilities = self.metadata.calibration.probabilities(scores, labels)
         return Detections(boxes, scores, labels, names, probabilities, size, capped)

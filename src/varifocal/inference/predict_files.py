@@ -16,9 +16,9 @@ from varifocal.data.formats.yolo import format_rows
 from varifocal.data.images import Source, is_video, read_header, read_image, read_pages
 from varifocal.data.names import listed
 from varifocal.detections import Detections
-from varifocal.inference.card import Card
 from varifocal.inference.filters import Filters, Threshold, check_count
 from varifocal.inference.loading import Model, load
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.inference.outputs import DRAWN_SIDES, DrawnVideo, Item, JsonList, as_text, coco_rows, detection_rows
 from varifocal.inference.pipeline import DECODERS, Pipeline
 from varifocal.inference.prelabels import REVIEW, Prelabels, Review, review_page
@@ -86,14 +86,14 @@ def predict(
             raise ValueError("--yolo would put a second set of labels in the data set; use --to yolo alone")
         draw = False
     detector = load(model, device=device)
-    filters = Filters.of(detector.card, threshold, classes, agnostic, max_detections)
+    filters = Filters.of(detector.metadata, threshold, classes, agnostic, max_detections)
     summary = Summary()
     paths = _list_files(sources, summary)
     wanted = {DETECTIONS: True, SOURCES: True, COCO_RESULTS: coco, IMAGES: draw, LABELS: yolo}
     names = [name for name in wanted if wanted[name]]
 
     with files.output_folder(out, "predict", names, paths) as staging, ExitStack() as stack:
-        run = _Run(detector.card, staging, out, names, summary)
+        run = _Run(detector.metadata, staging, out, names, summary)
         stack.callback(run.close)
         if to is not None:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=staging, prefix="."))
@@ -127,9 +127,9 @@ def _list_files(sources: str | os.PathLike[str] | Sequence[str | os.PathLike[str
 class _Run:
     """Writes the outputs `names` in `staging`, from where they will move to `out`."""
 
-    def __init__(self, card: Card, staging: Path, out: Path, names: list[str], summary: Summary) -> None:
-        self.card = card
-        self.levels = card.preprocessing.levels
+    def __init__(self, metadata: ModelMetadata, staging: Path, out: Path, names: list[str], summary: Summary) -> None:
+        self.metadata = metadata
+        self.levels = metadata.preprocessing.levels
         self.staging = staging
         self.out = out
         self.names = names
@@ -167,7 +167,7 @@ class _Run:
         with closing(JsonList(self.staging / SOURCES)) as sources:
             sources.extend(list(self.accounts.values()))
         if LABELS in self.names:
-            self._path(LABELS, "classes.txt").write_text("\n".join([*self.card.classes, ""]), encoding="utf-8")
+            self._path(LABELS, "classes.txt").write_text("\n".join([*self.metadata.classes, ""]), encoding="utf-8")
 
     def _results(self, pipeline: Pipeline, paths: list[str], stride: int) -> Generator[tuple[Item, Detections]]:
         waiting: deque[Item] = deque()
@@ -229,7 +229,7 @@ class _Run:
         """Returns whether it is still to be drawn. A video's frames are drawn here, as they must stay in order."""
         self.detections.extend(detection_rows(item, found))
         if COCO_RESULTS in self.names:
-            self.coco_results.extend(coco_rows(item, found, self.card))
+            self.coco_results.extend(coco_rows(item, found, self.metadata))
         for totals in self.summary, self.accounts[item.path]:
             totals.images += 1
             totals.detections += len(found)

@@ -51,7 +51,7 @@ class Prelabels:
     def __init__(self, filters: Filters, scratch: Path) -> None:
         self.filters = filters
         self.scratch = scratch
-        unfiltered = Filters.of(filters.card, max_detections=filters.needed)
+        unfiltered = Filters.of(filters.metadata, max_detections=filters.needed)
         self.loose = replace(unfiltered, thresholds=filters.thresholds * NEAR_MISS)
         self.images: list[_Labelled] = []
 
@@ -79,7 +79,7 @@ class Prelabels:
 
     def write(self, out: Path, format: str) -> list[Review]:
         ranked = sorted(self.images, key=lambda each: -each.doubt)
-        copies = write_dataset(out, [each.image for each in ranked], self.filters.card.classes, format=format)
+        copies = write_dataset(out, [each.image for each in ranked], self.filters.metadata.classes, format=format)
         return [Review(copy, each.source, each.doubt, len(each.image.boxes)) for copy, each in zip(copies, ranked)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.data.images import Header, Picture, Source, as_picture, is_encoded, read_image
-from varifocal.inference.card import Preprocessing
+from varifocal.inference.metadata import Preprocessing
 
 SIZE_MULTIPLE = 32
 DECODED_MARGIN = 2  # at twice the final size, a reduced JPEG gives all but the same detections as a whole one

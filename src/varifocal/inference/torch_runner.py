@@ -11,17 +11,18 @@ from torch import Tensor
 
 from varifocal import kernels, ops
 from varifocal.devices import upload
-from varifocal.inference.card import (
+from varifocal.inference.detector import Detector
+from varifocal.inference.folding import folded
+from varifocal.inference.metadata import (
     CANDIDATES_PER_OBJECT,
     DEFAULT_THRESHOLD,
     VOTER_IOU,
     VOTER_SCORE,
-    Card,
+    ModelMetadata,
+    PostprocessConfig,
     Preprocessing,
-    Suppression,
 )
-from varifocal.inference.detector import Detector, Found
-from varifocal.inference.folding import folded
+from varifocal.inference.pipeline import Found
 from varifocal.inference.preprocessing import Prepared, padded_shape, to_batch
 from varifocal.models.contract import DetectionModel, Predictions, check_is_model, evaluating
 
@@ -65,12 +66,12 @@ class TorchRunner:
         with torch.inference_mode(False):
             return folded(self.network)
 
-    def images(self, batch: Sequence[Prepared], card: Card) -> Tensor:
+    def images(self, batch: Sequence[Prepared], metadata: ModelMetadata) -> Tensor:
         pixels = [image.pixels for image in batch]
         if self.device.type == "cpu":
-            images = torch.from_numpy(to_batch(pixels, card.preprocessing))
+            images = torch.from_numpy(to_batch(pixels, metadata.preprocessing))
         else:
-            images = _normalised_on(self.device, pixels, card.preprocessing)
+            images = _normalised_on(self.device, pixels, metadata.preprocessing)
         return images.to(next(self.network.parameters()).dtype)
 
     def detect(self, images: Tensor, min_score: float, top_k: int) -> Predictions:
@@ -81,23 +82,23 @@ class TorchRunner:
         with torch.no_grad(), evaluating(self.network):
             return self.network.detect(images, min_score, top_k)
 
-    def __call__(self, batch: Sequence[Prepared], card: Card, threshold: float) -> list[Found]:
-        return self._run(batch, card, threshold, card.suppression.per_level)
+    def __call__(self, batch: Sequence[Prepared], metadata: ModelMetadata, threshold: float) -> list[Found]:
+        return self._run(batch, metadata, threshold, metadata.postprocess.per_level)
 
-    def _run(self, batch: Sequence[Prepared], card: Card, threshold: float, top_k: int) -> list[Found]:
-        settings = card.suppression
+    def _run(self, batch: Sequence[Prepared], metadata: ModelMetadata, threshold: float, top_k: int) -> list[Found]:
+        settings = metadata.postprocess
         min_score = settings.lowest_useful_score(threshold)
-        predictions = self.detect(self.images(batch, card), min_score, top_k)
+        predictions = self.detect(self.images(batch, metadata), min_score, top_k)
         most_candidates = CANDIDATES_PER_OBJECT * settings.max_detections
         results = []
         for image, candidates in zip(batch, per_image(predictions, batch, settings, min_score)):
             _, found = suppress(candidates, settings)
-            if found[2].max(initial=0) >= len(card.classes):
+            if found[2].max(initial=0) >= len(metadata.classes):
                 raise ValueError(
-                    f"the network gave the label {found[2].max()}, but there are {len(card.classes)} classes"
+                    f"the network gave the label {found[2].max()}, but there are {len(metadata.classes)} classes"
                 )
             if top_k < most_candidates and _is_crowded(candidates.scores, found[1], threshold, top_k):
-                (found,) = self._run([image], card, threshold, most_candidates)
+                (found,) = self._run([image], metadata, threshold, most_candidates)
             results.append(found)
         return results
 
@@ -121,7 +122,7 @@ def _is_crowded(candidate_scores: ndarray, kept_scores: ndarray, threshold: floa
 
 
 def per_image(
-    predictions: Predictions, batch: Sequence[Prepared], settings: Suppression, min_score: float
+    predictions: Predictions, batch: Sequence[Prepared], settings: PostprocessConfig, min_score: float
 ) -> list[Candidates]:
     """Each image's candidates that score over `min_score`, on the CPU and clipped to the image."""
     _check_shapes(predictions, len(batch))
@@ -150,7 +151,7 @@ def _check_shapes(predictions: Predictions, batch_size: int) -> None:
         raise ValueError(f"detect must return boxes [B, K, 4], scores [B, K] and labels [B, K], not {shapes}")
 
 
-def suppress(candidates: Candidates, settings: Suppression) -> tuple[ndarray, Found]:
+def suppress(candidates: Candidates, settings: PostprocessConfig) -> tuple[ndarray, Found]:
     """The indices kept, and the detections that they become."""
     kept, scores = _nms(candidates, settings)
     boxes = candidates.boxes[kept]
@@ -160,7 +161,7 @@ def suppress(candidates: Candidates, settings: Suppression) -> tuple[ndarray, Fo
     return kept, (boxes, scores, candidates.labels[kept])
 
 
-def _nms(candidates: Candidates, settings: Suppression) -> tuple[ndarray, ndarray]:
+def _nms(candidates: Candidates, settings: PostprocessConfig) -> tuple[ndarray, ndarray]:
     """The indices kept and their final scores, highest first."""
     limit = settings.max_detections
     if settings.method == "none":
@@ -188,12 +189,12 @@ def torch_runner_of(detector: Detector) -> TorchRunner:
     return detector.runner
 
 
-def default_card(network: DetectionModel, classes: Sequence[str], size: int) -> Card:
+def default_metadata(network: DetectionModel, classes: Sequence[str], size: int) -> ModelMetadata:
     """With the normalisation and the NMS that the network asks for."""
     mean: Any = tuple(map(float, network.mean))
     std: Any = tuple(map(float, network.std))
-    suppression = Suppression(network.nms or "none", network.nms_iou, network.min_score, vote=network.vote)
-    return Card(list(classes), list(range(1, len(classes) + 1)), Preprocessing(size, mean, std), suppression)
+    postprocess = PostprocessConfig(network.nms or "none", network.nms_iou, network.min_score, vote=network.vote)
+    return ModelMetadata(list(classes), list(range(1, len(classes) + 1)), Preprocessing(size, mean, std), postprocess)
 
 
 def from_network(network: DetectionModel, classes: Sequence[str], size: int) -> Detector:
@@ -205,4 +206,4 @@ def from_network(network: DetectionModel, classes: Sequence[str], size: int) -> 
         raise ValueError(f"classes needs at least one name, and no name twice, not {classes!r}")
     if network.architecture and network.architecture.num_classes != len(classes):
         raise ValueError(f"the network has {network.architecture.num_classes} classes, but {len(classes)} are named")
-    return Detector(TorchRunner(network, is_shared=True), default_card(network, classes, size))
+    return Detector(TorchRunner(network, is_shared=True), default_metadata(network, classes, size))

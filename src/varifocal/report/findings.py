@@ -126,7 +126,7 @@ def _small_objects(evaluation: Evaluation) -> Iterator[str]:
     finding = f"The {len(small)} small objects lag, at AP {_points(figures['APs'])}."
     if evaluation.detector:
         sizes = split.sizes[split.box_images()[small]]
-        scales = [evaluation.detector.card.preprocessing.scale(size) for size in sizes]
+        scales = [evaluation.detector.metadata.preprocessing.scale(size) for size in sizes]
         side = np.median(np.sqrt(split.areas[small]) * scales)
         if side < TINY_SIDE:
             finding += f" The model sees them about {side:.0f} px across, so a larger --size may help."

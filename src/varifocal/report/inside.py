@@ -14,7 +14,7 @@ from varifocal.evaluation.average_precision import coco_figures, run_coco
 from varifocal.evaluation.evaluate import Evaluation, with_limit
 from varifocal.evaluation.matching import MATCH_IOU
 from varifocal.evaluation.scored import Scored, detection_limit
-from varifocal.inference.detector import Found
+from varifocal.inference.pipeline import Found
 from varifocal.inference.preprocessing import prepare
 from varifocal.inference.torch_runner import TorchRunner, per_image, suppress, torch_runner_of
 from varifocal.losses import sigmoid_cross_entropy
@@ -82,10 +82,10 @@ class _Inspection:
         self.split = evaluation.split
         self.classes = evaluation.classes
         self.runner = torch_runner_of(evaluation.detector)
-        self.card = with_limit(evaluation.detector, detection_limit(self.split)).card
-        model_labels = {name: label for label, name in enumerate(self.card.classes)}
+        self.metadata = with_limit(evaluation.detector, detection_limit(self.split)).metadata
+        model_labels = {name: label for label, name in enumerate(self.metadata.classes)}
         self.to_model_labels = np.array([model_labels.get(name, -1) for name in self.classes])
-        self.to_data_labels = np.array([self.classes.index(name) for name in self.card.classes])
+        self.to_data_labels = np.array([self.classes.index(name) for name in self.metadata.classes])
 
         self.result = Inside()
         self.images: list[int] = []
@@ -101,10 +101,10 @@ class _Inspection:
         true_boxes = self.split.boxes[rows][known]
         labels = labels[known]
 
-        settings = self.card.suppression
-        prepared = prepare(self.split.paths[image], self.card.preprocessing)
+        settings = self.metadata.postprocess
+        prepared = prepare(self.split.paths[image], self.metadata.preprocessing)
         scale = np.tile(np.divide(prepared.original, prepared.resized), 2)
-        images = self.runner.images([prepared], self.card)
+        images = self.runner.images([prepared], self.metadata)
         predictions = self.runner.detect(images, settings.min_score, settings.per_level)
         (candidates,) = per_image(predictions, [prepared], settings, settings.min_score)
         proposed = candidates.boxes * scale

@@ -13,7 +13,7 @@ from varifocal.evaluation.average_precision import run_coco
 from varifocal.evaluation.evaluate import Evaluation
 from varifocal.evaluation.matching import judge
 from varifocal.evaluation.thresholds import best_threshold
-from varifocal.inference.card import DEFAULT_THRESHOLD
+from varifocal.inference.metadata import DEFAULT_THRESHOLD
 from varifocal.inference.onnx_runner import OnnxRunner
 from varifocal.records import Split
 from varifocal.report import charts, galleries
@@ -155,4 +155,4 @@ def _shareable(path: str, root: Path | None) -> str:
 
 
 def _pictures(evaluation: Evaluation, split: Split) -> Pictures:
-    return Pictures(split, evaluation.detector.card.preprocessing.levels if evaluation.detector else None)
+    return Pictures(split, evaluation.detector.metadata.preprocessing.levels if evaluation.detector else None)

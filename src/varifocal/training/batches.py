@@ -17,7 +17,7 @@ from varifocal.assign import Truth
 from varifocal.console import say
 from varifocal.data.images import read_image
 from varifocal.devices import pinned, upload
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, resized
 from varifocal.records import CROWD, DataError, Split
 from varifocal.training import augmentation
@@ -68,22 +68,24 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    def __init__(self, split: Split, card: Card, settings: Settings, transform: Transform | None = None) -> None:
+    def __init__(
+        self, split: Split, metadata: ModelMetadata, settings: Settings, transform: Transform | None = None
+    ) -> None:
         assert settings.batch_size
-        if card.preprocessing.stretch:
+        if metadata.preprocessing.stretch:
             split = _as_squares(split)
         self.split = split
         self.settings = settings
         self.transform = transform
-        self.num_classes = len(card.classes)
-        self.preprocessing = card.preprocessing
+        self.num_classes = len(metadata.classes)
+        self.preprocessing = metadata.preprocessing
         self.batch_size = settings.batch_size
         self.steps_per_epoch = math.ceil(len(split) / self.batch_size)
         self.crop = settings.crop if settings.augment else None
-        self.sampler = Sampler(split, card.preprocessing, settings.seed, self.crop, settings.zoom)
+        self.sampler = Sampler(split, metadata.preprocessing, settings.seed, self.crop, settings.zoom)
 
         self._unreadable: set[int] = set()
-        self._kept_side = card.preprocessing.long_side * (settings.zoom if self.crop else 1)
+        self._kept_side = metadata.preprocessing.long_side * (settings.zoom if self.crop else 1)
         shrink = (self._kept_side / split.sizes.max(1)).clip(max=1)
         decoded_bytes = 3 * (split.sizes.prod(1) * shrink**2).sum()
         self._pixels = lru_cache(None if decoded_bytes < CACHE_BYTES else 0)(self._decode)

@@ -1,12 +1,12 @@
 """Saving a run as it goes: the checkpoint to resume from, and the best model so far."""
 
 import time
-from dataclasses import replace
+from copy import replace
 from pathlib import Path
 
 from varifocal import files
 from varifocal.inference import model_file
-from varifocal.inference.card import Calibration
+from varifocal.inference.metadata import Calibration
 from varifocal.training import run_folder
 from varifocal.training.run_folder import History, Plan
 from varifocal.training.state import TrainState
@@ -51,11 +51,11 @@ class Checkpointer:
         if not self.is_main_process:
             return
         best = self.history.best or {}
-        card = replace(
-            self.plan.card,
+        metadata = replace(
+            self.plan.metadata,
             calibration=calibration,
             validation={name: best[name] for name in ("AP", "AP50", "images") if name in best},
             training=self.plan.settings.shareable() | {"step": self.history.step},
         )
-        contents = model_file.encode(self.state.ema.network, self.plan.architecture, card)
+        contents = model_file.encode(self.state.ema.network, self.plan.architecture, metadata)
         files.write(self.folder / run_folder.MODEL, contents)

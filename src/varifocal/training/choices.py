@@ -11,7 +11,7 @@ from varifocal.data.images import read_image
 from varifocal.data.levels import Levels
 from varifocal.data.stretching import choose_stretch
 from varifocal.data.symmetry import Choice, Symmetries
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import ModelMetadata
 from varifocal.records import DataError, Split
 from varifocal.training.settings import Settings
 
@@ -23,10 +23,10 @@ TWO_TONE_RATE = 0.2  # photos lose AP at half of this
 type Say = Callable[[str], None]
 
 
-def with_geometry(settings: Settings, train: Split, card: Card, say: Say) -> Settings:
+def with_geometry(settings: Settings, train: Split, metadata: ModelMetadata, say: Say) -> Settings:
     """Choose the flips and the stretching, where they were left open."""
-    levels = card.preprocessing.levels
-    symmetries = Symmetries(train, card.classes, levels, card.preprocessing.long_side)
+    levels = metadata.preprocessing.levels
+    symmetries = Symmetries(train, metadata.classes, levels, metadata.preprocessing.long_side)
     choosers: dict[str, Callable[[], Choice]] = {"flip": symmetries.flip}
     if settings.augment:
         choosers["flip_vertically"] = symmetries.flip_vertically
@@ -40,11 +40,11 @@ def with_geometry(settings: Settings, train: Split, card: Card, say: Say) -> Set
     return replace(settings, **chosen)
 
 
-def with_backbone_rate(settings: Settings, train: Split, card: Card, say: Say) -> Settings:
+def with_backbone_rate(settings: Settings, train: Split, metadata: ModelMetadata, say: Say) -> Settings:
     """A backbone that was trained on photos has little to forget on scans and drawings, and much to learn."""
     if settings.backbone_rate is None or settings.backbone_rate >= TWO_TONE_RATE:
         return settings
-    if _two_tone_share(train, card.preprocessing.levels, card.preprocessing.long_side) < MIN_TWO_TONE_SHARE:
+    if _two_tone_share(train, metadata.preprocessing.levels, metadata.preprocessing.long_side) < MIN_TWO_TONE_SHARE:
         say(f"backbone_rate = {settings.backbone_rate}: the images have many tones, as photos do")
         return settings
     say(f"backbone_rate = {TWO_TONE_RATE}: the images have two tones, as scans do")

@@ -2,7 +2,8 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from copy import replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from varifocal.data.sizing import suitable_size
 from varifocal.devices import best_precision, free_memory
 from varifocal.evaluation.scored import detection_limit
 from varifocal.inference import migration
-from varifocal.inference.card import CANDIDATES_PER_OBJECT, Card
 from varifocal.inference.detector import Detector
 from varifocal.inference.loading import load
-from varifocal.inference.torch_runner import default_card, torch_runner_of
+from varifocal.inference.metadata import CANDIDATES_PER_OBJECT, ModelMetadata
+from varifocal.inference.torch_runner import default_metadata, torch_runner_of
 from varifocal.models import registry
 from varifocal.models.contract import Architecture, DetectionModel, RunFacts, check_is_model
 from varifocal.records import Dataset, Split
@@ -70,12 +71,12 @@ def make_plan(
 
     facts = RunFacts(len(splits.train), most_objects, processes.device.type, request.given)
     settings = _settings(network, architecture, facts, splits.train, processes)
-    card = _card(network, settings, dataset, splits, start)
-    settings = with_geometry(settings, splits.train, card, processes.say)
+    metadata = _metadata(network, settings, dataset, splits, start)
+    settings = with_geometry(settings, splits.train, metadata, processes.say)
     if network.starts_trained and not start and "backbone_rate" not in request.given:
-        settings = with_backbone_rate(settings, splits.train, card, processes.say)
-    card = replace(card, preprocessing=replace(card.preprocessing, stretch=bool(settings.stretch)))
-    return Plan(settings, architecture, card, describe(dataset), network.starts_trained, request.objects()), network
+        settings = with_backbone_rate(settings, splits.train, metadata, processes.say)
+    metadata = replace(metadata, preprocessing=replace(metadata.preprocessing, stretch=bool(settings.stretch)))
+    return Plan(settings, architecture, metadata, describe(dataset), network.starts_trained, request.objects()), network
 
 
 def identify_own_network(request: Request, classes: list[str]) -> Architecture:
@@ -222,26 +223,28 @@ def _within_memory(wanted: int, network: DetectionModel, side: int, precision: s
     return count
 
 
-def _card(
+def _metadata(
     network: DetectionModel, settings: Settings, dataset: Dataset, splits: TrainingSplits, start: Detector | None
-) -> Card:
+) -> ModelMetadata:
     assert settings.size
-    card = default_card(network, dataset.classes, settings.size)
-    preprocessing = replace(card.preprocessing, short_side=settings.short_side, levels=fit_levels(splits.train.paths))
+    metadata = default_metadata(network, dataset.classes, settings.size)
+    levels = fit_levels(splits.train.paths)
+    preprocessing = replace(metadata.preprocessing, short_side=settings.short_side, levels=levels)
     memory = splits.memory
     if start:
-        preprocessing = replace(preprocessing, mean=start.card.preprocessing.mean, std=start.card.preprocessing.std)
-        memory = memory and memory.including(start.card.memory)
+        earlier = start.metadata.preprocessing
+        preprocessing = replace(preprocessing, mean=earlier.mean, std=earlier.std)
+        memory = memory and memory.including(start.metadata.memory)
 
     limit = detection_limit(splits.train)
     method: Any = settings.nms
-    suppression = replace(
-        card.suppression, method=method, max_detections=limit, per_level=CANDIDATES_PER_OBJECT * limit
+    postprocess = replace(
+        metadata.postprocess, method=method, max_detections=limit, per_level=CANDIDATES_PER_OBJECT * limit
     )
     return replace(
-        card,
+        metadata,
         category_ids=dataset.category_ids(),
         preprocessing=preprocessing,
-        suppression=suppression,
+        postprocess=postprocess,
         memory=memory,
     )

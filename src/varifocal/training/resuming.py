@@ -1,7 +1,8 @@
 """Taking up a saved run: what must be as it was, and what may change."""
 
 import math
-from dataclasses import asdict, replace
+from copy import replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -45,24 +46,24 @@ def resume_plan(folder: Path, saved: Checkpoint, request: Request, dataset: Data
 def _changed(plan: Plan, history: History, changes: dict[str, Any], keep_lr: bool) -> Plan:
     old = plan.settings
     new = replace(old, **changes)
-    card = plan.card
+    metadata = plan.metadata
     assert old.batch_size and old.crop and old.lr
     if "size" in changes:
         new = replace(new, crop=min(old.crop, changes["size"]))
-        card = replace(card, preprocessing=replace(card.preprocessing, long_side=changes["size"]))
+        metadata = replace(metadata, preprocessing=replace(metadata.preprocessing, long_side=changes["size"]))
     if "batch_size" in changes:
         batch_ratio = changes["batch_size"] / old.batch_size
         if not keep_lr:
             new = replace(new, lr=scaled_rate(old.lr, old.optimizer, batch_ratio))
         if not old.steps:  # go on from the same epoch
             history.step = math.ceil(history.step / batch_ratio)
-    return replace(plan, settings=new, card=card)
+    return replace(plan, settings=new, metadata=metadata)
 
 
 def resume_network(folder: Path, plan: Plan, request: Request) -> DetectionModel:
     """The run's network, ready for the checkpoint's weights."""
     if request.network is not None:
-        architecture = identify_own_network(request, plan.card.classes)
+        architecture = identify_own_network(request, plan.metadata.classes)
         before = {"model": plan.architecture.model} | plan.architecture.options
         run_folder.refuse_changes(folder, before, {"model": architecture.model} | architecture.options)
         return request.network

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import msgspec
 import numpy as np
 from torch import Tensor
 
 from varifocal import files
 from varifocal.data.holdout import fingerprints
 from varifocal.inference import model_file
-from varifocal.inference.card import Card
+from varifocal.inference.metadata import FILE_KEYS, ModelMetadata
 from varifocal.models.contract import Architecture
 from varifocal.records import DataPaths, Dataset
 from varifocal.training.settings import Settings
@@ -30,16 +31,15 @@ SETTINGS = "settings.json"
 REPORT = "report.html"
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(msgspec.Struct, frozen=True, rename=FILE_KEYS):
     """What is fixed when a run begins."""
 
     settings: Settings
     architecture: Architecture
-    card: Card
+    metadata: ModelMetadata
     data: dict[str, str]  # from `describe`
     from_weights: bool  # whether it began from trained ones, whose early layers then stay fixed
-    objects: list[str] = field(default_factory=list)  # the arguments that were Python objects, by name
+    objects: list[str] = []  # the arguments that were Python objects, by name
 
 
 @dataclass

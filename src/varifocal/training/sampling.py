@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from varifocal.data.sizing import class_shares
-from varifocal.inference.card import Preprocessing
+from varifocal.inference.metadata import Preprocessing
 from varifocal.inference.preprocessing import SIZE_MULTIPLE
 from varifocal.records import CROWD, Split
 

@@ -106,10 +106,10 @@ def _train(
     else:
         tensors, checkpoint = saved
         history = checkpoint.history
-        if set(dataset.classes) < set(checkpoint.plan.card.classes):  # version 1 kept Roboflow's unused category
-            dataset = with_classes(dataset, checkpoint.plan.card.classes)
+        if set(dataset.classes) < set(checkpoint.plan.metadata.classes):  # version 1 kept Roboflow's unused category
+            dataset = with_classes(dataset, checkpoint.plan.metadata.classes)
         plan = resume_plan(folder, checkpoint, request, dataset, processes)
-        splits = resume_splits(dataset, plan.card.memory)
+        splits = resume_splits(dataset, plan.metadata.memory)
         if history.finished:
             processes.say(f"{folder} is finished")
             return history, splits
@@ -123,7 +123,7 @@ def _train(
             state.restore(tensors)
             tensors.clear()
         _announce(dataset, splits, plan, processes, state.precision)
-        batches = Batches(splits.train, plan.card, plan.settings, request.transform)
+        batches = Batches(splits.train, plan.metadata, plan.settings, request.transform)
         trainer = Trainer(folder, plan, history, state, batches, splits, processes, callbacks)
         with _freeing_folder_if_nothing_learnt(folder, history, processes):
             if not history.step:
@@ -161,7 +161,7 @@ def _announce(dataset: Dataset, splits: TrainingSplits, plan: Plan, processes: P
     if dataset.account:
         processes.say(dataset.totals())
     in_use = replace(dataset, splits={"train": splits.train, "val": splits.val})
-    problems = dataset.problems + quick_checks(in_use, plan.card.preprocessing.long_side)
+    problems = dataset.problems + quick_checks(in_use, plan.metadata.preprocessing.long_side)
     for remark in replace(dataset, problems=problems).remarks():
         processes.say(remark)
     processes.say(

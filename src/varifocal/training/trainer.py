@@ -50,7 +50,7 @@ class Trainer:
         self.processes = processes
         self.callbacks = callbacks
         self.schedule = Schedule(plan.settings, batches.steps_per_epoch)
-        self.validator = Validator(splits, plan.card, processes)
+        self.validator = Validator(splits, plan.metadata, processes)
         self.checkpoints = Checkpointer(folder, plan, state, history, processes.is_main_process)
         self._interruption = Interruption()
         self._stop_requested = False

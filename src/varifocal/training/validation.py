@@ -9,8 +9,8 @@ from varifocal.evaluation.calibration import calibrate
 from varifocal.evaluation.evaluate import detect, readable
 from varifocal.evaluation.leakage import leak_figures
 from varifocal.evaluation.scored import Scored
-from varifocal.inference.card import Calibration, Card
 from varifocal.inference.detector import Detector
+from varifocal.inference.metadata import Calibration, ModelMetadata
 from varifocal.inference.torch_runner import TorchRunner
 from varifocal.models.contract import DetectionModel
 from varifocal.records import Split
@@ -29,10 +29,10 @@ class Validation(NamedTuple):
 
 
 class Validator:
-    def __init__(self, splits: TrainingSplits, card: Card, processes: Processes) -> None:
+    def __init__(self, splits: TrainingSplits, metadata: ModelMetadata, processes: Processes) -> None:
         self.split = splits.val
         self.near_copies = splits.near_copies
-        self.card = card
+        self.metadata = metadata
         self.processes = processes
 
     def affordable_images(self, run_seconds: float, seconds_per_image: float) -> int:
@@ -45,7 +45,7 @@ class Validator:
         sample = self.split.sample(count)
         this_rank = range(self.processes.rank, count, self.processes.world_size)
         own: dict[int, Detections] = {}
-        for image, found in detect(Detector(TorchRunner(network), self.card), sample.subset(this_rank)):
+        for image, found in detect(Detector(TorchRunner(network), self.metadata), sample.subset(this_rank)):
             if interruption.signal:
                 break
             own[this_rank[image]] = found
@@ -58,10 +58,10 @@ class Validator:
         return self._score(*readable(sample, by_image))
 
     def _score(self, split: Split, found: Scored) -> Validation:
-        figures = coco_figures(run_coco(split, len(self.card.classes), found), self.card.classes)
+        figures = coco_figures(run_coco(split, len(self.metadata.classes), found), self.metadata.classes)
         figures |= {name: figures[name] or 0.0 for name in MAIN_FIGURES}
-        figures |= leak_figures(split, self.card.classes, found, self.near_copies)
+        figures |= leak_figures(split, self.metadata.classes, found, self.near_copies)
         return Validation({"images": len(split)} | figures, split, found)
 
     def calibration(self, validation: Validation) -> Calibration | None:
-        return calibrate(validation.split, validation.found, len(self.card.classes))
+        return calibrate(validation.split, validation.found, len(self.metadata.classes))

@@ -1,8 +1,9 @@
 """All that a model needs besides its network, as plain values. Every model file holds it as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy import ndarray
 
@@ -10,6 +11,7 @@ from varifocal.data.images import Levels
 from varifocal.data.memory import ImageMemory
 from varifocal.records import Id
 
+FILE_KEYS = {"metadata": "card", "postprocess": "suppression"}  # what these fields are called in saved files
 DEFAULT_THRESHOLD = 0.3
 MAX_SIZE = 8192
 CANDIDATES_PER_OBJECT = 10  # about as many as a dense head has positives
@@ -50,7 +52,7 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
-class Suppression:
+class PostprocessConfig:
     """What happens to a network's candidates."""
 
     method: Literal["greedy", "soft", "iou-guided", "none"]
@@ -84,17 +86,16 @@ class Calibration:
         return chances
 
 
-@dataclass(frozen=True)
-class Card:
+class ModelMetadata(msgspec.Struct, frozen=True, rename=FILE_KEYS):
     classes: list[str]
     category_ids: list[Id]  # for COCO results
     preprocessing: Preprocessing
-    suppression: Suppression
+    postprocess: PostprocessConfig
     calibration: Calibration | None = None
-    held_out: list[str] = field(default_factory=list)  # fingerprints of the held-out images, in version 1
+    held_out: list[str] = []  # fingerprints of the held-out images, in version 1
     memory: ImageMemory | None = None  # of the images that it was trained on
-    validation: dict[str, float] = field(default_factory=dict)  # AP, AP50 and images, for these weights
-    training: dict[str, Any] = field(default_factory=dict)  # how it was trained; it holds no path
+    validation: dict[str, float] = {}  # AP, AP50 and images, for these weights
+    training: dict[str, Any] = {}  # how it was trained; it holds no path
 
     def __post_init__(self) -> None:
         counts = {len(self.classes), len(self.category_ids)}
