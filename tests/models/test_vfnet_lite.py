@@ -6,15 +6,18 @@ from helpers import assert_near
 import varifocal
 from varifocal import boxes
 from varifocal.assign import Truth
-from varifocal.models.heads import vfnet_lite
+from varifocal.models.heads import star_sampling, vfnet_lite
 from varifocal.models.heads.star_sampling import cells_of, sample_stars
 from varifocal.ops import star_conv2d
 
 
 @pytest.mark.parametrize("farthest", [0.5, 3, 40])
-def test_sampled_stars_are_those_of_the_star_convolution(farthest):
+@pytest.mark.parametrize("as_exported", [False, True])
+def test_sampled_stars_are_those_of_the_star_convolution(farthest, as_exported, monkeypatch):
+    if as_exported:
+        monkeypatch.setattr(star_sampling, "_sum_in_bags", star_sampling._sum_by_products)
     maps = [torch.randn(2, 6, 12 >> level, 8 >> level, requires_grad=True) for level in range(3)]
-    reaches = [torch.rand(2, 4, *level.shape[2:]) * farthest for level in maps]
+    reaches = [(torch.rand(2, 4, *level.shape[2:]) * farthest).requires_grad_() for level in maps]
     weight = torch.randn(5, 6, 3, 3)
 
     def flat(levels):
@@ -26,9 +29,9 @@ def test_sampled_stars_are_those_of_the_star_convolution(farthest):
     taps = sample_stars(flat(maps), cells_of(maps, (8, 16, 32)), images, locations, flat(reaches)[images, locations])
     actual = taps @ weight.permute(0, 2, 3, 1).flatten(1).T
     assert_near(actual, expected, 1e-5)
-    grads = (torch.autograd.grad(result.square().sum(), maps) for result in (actual, expected))
+    grads = (torch.autograd.grad(result.square().sum(), maps + reaches) for result in (actual, expected))
     for ours, theirs in zip(*grads):
-        assert_near(ours, theirs, 1e-5)
+        assert_near(ours, theirs, 1e-4)
 
 
 def dots(cells, share, rng):

@@ -1,4 +1,4 @@
-"""Star-shaped features at chosen locations of all levels at once, in operators that every runtime has."""
+"""Star-shaped features at chosen locations of all levels at once."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 TAPS = 9
+TAP_OF_LINE = 0, 0, 1, 2, 2
 
 
 class Cells(NamedTuple):
@@ -52,28 +54,54 @@ def sample_stars(features: Tensor, cells: Cells, images: Tensor, locations: Tens
     `features` is [B, N, C]. `images` and `locations` are [K], and `reach` is [K, 4] in cells. A star reads a 5x5 grid
     of cells: the location's own row and column, and the two on either side of each edge of its box.
     """
-    _, num_locations, channels = features.shape
+    num_locations = features.shape[1]
     # K is the last axis until the features are read, as ONNX Runtime is slow to broadcast along a short one.
     positions = cells.positions.index_select(0, locations).T
     map_sizes = cells.map_sizes.index_select(0, locations).T
     before, after = reach.T.split(2)
-    lines, weights = _lines(positions, before, after, map_sizes)
+    lines, shares = _lines(positions, before, after, map_sizes)
     columns, rows = lines.unbind(1)
-    column_weights, row_weights = weights.permute(2, 3, 0, 1).to(features.dtype).contiguous().unbind()
 
     starts = images * num_locations + cells.level_starts.index_select(0, locations)
     row_starts = starts + rows * map_sizes[0]
-    grid = row_starts[:, None] + columns
-    values = features.flatten(0, 1).index_select(0, grid.flatten(0, 1).T.flatten())
+    grid = (row_starts[:, None] + columns).flatten(0, 1)
+    if features.is_cpu and not torch.compiler.is_compiling():
+        return _sum_in_bags(features.flatten(0, 1), grid, shares)
+    return _sum_by_products(features.flatten(0, 1), grid, shares)
 
+
+def _sum_by_products(features: Tensor, grid: Tensor, shares: Tensor) -> Tensor:
+    """Down the columns, and then along the rows, in operators that every runtime has. `grid` is [25, K]."""
+    channels = features.shape[1]
+    side_of_line = (torch.arange(5, device=grid.device) - 2).sign()
+    side_of_tap = torch.arange(3, device=grid.device) - 1
+    weights = shares * (side_of_tap[:, None] == side_of_line)[..., None, None]
+    column_weights, row_weights = weights.permute(2, 3, 0, 1).to(features.dtype).contiguous().unbind()
+    values = features.index_select(0, grid.T.flatten())
     tap_rows = row_weights @ values.view(-1, 5, 5 * channels)
     taps = column_weights[:, None] @ tap_rows.view(-1, 3, 5, channels)
     return taps.view(-1, TAPS * channels)
 
 
+def _sum_in_bags(features: Tensor, grid: Tensor, shares: Tensor) -> Tensor:
+    """The same sums. PyTorch's CPU kernels are slow on thousands of tiny products, and slower on their gradient."""
+    column_shares, row_shares = shares.unbind(1)
+    weights = (row_shares[:, None] * column_shares).flatten(0, 1)
+    sorted_taps, order = torch.tensor([3 * row + column for row in TAP_OF_LINE for column in TAP_OF_LINE]).sort()
+    tap_starts = torch.searchsorted(sorted_taps, torch.arange(TAPS))
+    offsets = len(grid) * torch.arange(grid.shape[1])[:, None] + tap_starts
+    taps = functional.embedding_bag(
+        grid.index_select(0, order).T.flatten(),
+        features.to(weights.dtype),
+        offsets.flatten(),
+        mode="sum",
+        per_sample_weights=weights.index_select(0, order).T.flatten(),
+    )
+    return taps.view(-1, TAPS * features.shape[1])
+
+
 def _lines(centre: Tensor, before: Tensor, after: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """From [2, K] for x and y: the five lines of cells to read, [5, 2, K], and their shares in the three taps,
-    [3, 5, 2, K]."""
+    """From [2, K] for x and y: the five lines of cells to read, and each one's share in its tap; both [5, 2, K]."""
     whole_before = before.floor()
     whole_after = after.floor()
     zero = torch.zeros_like(before)
@@ -84,7 +112,4 @@ def _lines(centre: Tensor, before: Tensor, after: Tensor, size: Tensor) -> tuple
     past_before = before - whole_before
     past_after = after - whole_after
     shares = torch.stack([past_before, 1 - past_before, zero + 1, 1 - past_after, past_after])
-    shares = shares * (lines == wanted)
-    side_of_line = (torch.arange(5, device=centre.device) - 2).sign()
-    side_of_tap = torch.arange(3, device=centre.device) - 1
-    return lines, shares * (side_of_tap[:, None] == side_of_line)[..., None, None]
+    return lines, shares * (lines == wanted)
