@@ -53,7 +53,7 @@ def with_backbone_rate(settings: Settings, train: Split, metadata: ModelMetadata
 
 def _two_tone_share(split: Split, levels: Levels | None, size: int) -> float:
     """The share of a typical image's values that lie in its two most common tones."""
-    shares = []
+    shares: list[float] = []
     for path in split.sample(TONE_IMAGES).paths:
         with suppress(DataError):  # it is reported when training meets it
             values = read_image(path, levels, long_side=2 * size).pixels[::3, ::3].ravel()
