@@ -38,7 +38,8 @@ CANDIDATES_PER_STAR = 3  # or one for this many of the candidates asked for, if 
 NEGATIVE_SHARE = 0.12  # of the locations, for which the star is trained beside the positives
 ROW_MULTIPLE = 256  # PyTorch's CPU kernels keep a plan for each shape that they meet
 STAR_GRADIENT = 0.3  # the share of the star's gradient that reaches the first box
-CLASS_RATE = 5.0  # the class layer has few weights with which to move its logits far
+CLASS_RATE = 1.5  # of the learning rate, for the class layer,
+BOX_RATE = 0.2  # and for the box layers, whose every step moves the boxes
 CLASS_WEIGHT = 3.0  # with shared features, the box losses would crowd out the class loss
 FIRST_BOX_WEIGHT = 1.5
 REFINED_BOX_WEIGHT = 2.0
@@ -196,7 +197,12 @@ class VFNetLite(DenseDetector):
     vote = True
 
     def rate_multipliers(self, backbone_rate: float) -> dict[nn.Module, float]:
-        return super().rate_multipliers(backbone_rate) | {self.head.classify: CLASS_RATE}
+        rates = super().rate_multipliers(backbone_rate)
+        rates[self.head.classify] = CLASS_RATE
+        rates[self.head.propose] = BOX_RATE
+        if self.head.refine is not None:
+            rates[self.head.refine] = BOX_RATE
+        return rates
 
 
 def build(
