@@ -89,7 +89,7 @@ def train_peer(model, dataset, preprocessing, precision, minutes):
     model.to(memory_format=torch.channels_last)
     split, whole = dataset.splits["train"], preprocessing.long_side
     metadata = ModelMetadata(dataset.classes, dataset.category_ids(), preprocessing, PostprocessConfig("none", 0, 0))
-    batches = Batches(split, metadata, Settings(batch_size=BATCH, crop=whole))
+    batches = Batches(split, metadata, Settings(batch_size=BATCH, crop=whole, flip=True))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True)
     spent, steps = 0, itertools.count()
     for mark in MARKS:

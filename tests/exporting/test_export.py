@@ -49,10 +49,11 @@ assert set(seen) == {"1"}
     python("-c", script, any_size, trained / "data", tmp_path)
 
 
-def test_a_file_of_format_version_1_finds_what_its_model_found():
+@pytest.mark.parametrize("version", ["version1", "version2"])
+def test_a_file_of_each_format_version_finds_what_its_model_found(version):
     saved = ROOT / "tests/saved"
-    expected = json.loads((saved / "version1/detections.json").read_text())
-    found = varifocal.load(saved / "version1/model.onnx").predict(saved / expected[0]["image"])
+    expected = json.loads((saved / version / "detections.json").read_text())
+    found = varifocal.load(saved / version / "model.onnx").predict(saved / expected[0]["image"])
     assert found.names == [each["label"] for each in expected]
     np.testing.assert_allclose(found.boxes, [each["box"] for each in expected], atol=0.01)
 
