@@ -194,7 +194,7 @@ def _small_cross_entropy(
     try:
         code = _REDUCTION_CODES[reduction]
         loss = torch._C._nn.cross_entropy_loss(x, labels, class_weight, code, ignore_index)  # type: ignore[arg-type]
-    except (LookupError, RuntimeError, TypeError, ValueError):  # fmt: skip
+    except LookupError, RuntimeError, TypeError, ValueError:
         return None
     if reduction == "mean" and math.isnan(loss.item()):
         return None
