@@ -49,6 +49,7 @@ def hub(trained, tmp_path, monkeypatch):
         }.items():
             monkeypatch.setattr(huggingface_hub, name, partial(getattr(huggingface_hub, name), **options))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10)  # whatever the environment says
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield requests

@@ -17,6 +17,7 @@ Model = Detector | str | os.PathLike[str]
 
 MODEL_FILE = "model.safetensors"
 HUB_SCHEME = "hf://"
+HUB_SECONDS = 10  # to wait for a first answer
 _HUB_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
 
 
@@ -82,7 +83,7 @@ def _hub_answers(url: str) -> bool:
     import huggingface_hub
 
     try:
-        huggingface_hub.get_hf_file_metadata(url)
+        huggingface_hub.get_hf_file_metadata(url, timeout=HUB_SECONDS)
     except huggingface_hub.errors.HfHubHTTPError as error:
         return error.response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR
     except Exception:  # the client has many kinds for a connection that fails
