@@ -33,6 +33,7 @@ from varifocal.training.transforms import Transform
 
 DEFAULT_STEPS = 2500  # about this many,
 DEFAULT_EPOCHS = 12, 150  # within these bounds
+SHORT_RUN_BATCH = 6  # as on a CPU
 MIN_CROP = 224  # pixels
 CROP_SHARE = 0.4  # of the size
 FIXED_BY_WEIGHTS = "backbone", "width", "depth"  # fine-tuning cannot change them
@@ -157,7 +158,7 @@ def _settings(
     batch_size = chosen.batch_size
     if not batch_size:
         side = crop if chosen.augment else size
-        per_pass = _images_per_pass(side, len(train), processes)
+        per_pass = _images_per_pass(side, len(train), chosen.epochs, processes)
         per_pass = _within_memory(per_pass, network, side, chosen.precision, processes)
         batch_size = per_pass * processes.world_size * chosen.accumulate
     optimizer = chosen.optimizer or "adamw"
@@ -202,12 +203,15 @@ def _crop(size: int, processes: Processes) -> int:
     return min(size, max(MIN_CROP, round(CROP_SHARE * size)))
 
 
-def _images_per_pass(side: int, num_images: int, processes: Processes) -> int:
-    """For each process. On a CPU, more steps of fewer images learn faster."""
+def _images_per_pass(side: int, num_images: int, epochs: int | None, processes: Processes) -> int:
+    """For each process. From as many images, more steps learn more; but a GPU takes a larger batch in the same time."""
     if processes.device.type == "cpu":
         count = np.clip(round(300_000 / side**2), 4, 8)
     else:
         count = np.clip(round(7_000_000 / side**2), 4, 16)
+        if epochs:
+            keeps_the_steps = epochs * num_images // (DEFAULT_STEPS * processes.world_size)
+            count = min(count, max(keeps_the_steps, SHORT_RUN_BATCH))
     return max(2, min(int(count), num_images // processes.world_size))
 
 

@@ -133,17 +133,20 @@ class IoUAwareRetinaHead(RetinaHead):
         ious = boxes.iou(predicted, positives.boxes)  # not detached: the authors let the gradient reach the box
 
         # The authors teach positives only. NMS sees the other candidates too, and would trust a guess about them.
-        rivals = self._rivals(outputs, positives)
+        # Each counts by its score, or plain background would crowd out the boxes that matter.
+        rival_scores, rivals = self._rivals(outputs, positives)
         logits = self.iou_logits(outputs, torch.cat([positives.flat_indices, rivals]))
         targets = torch.cat([ious, self._best_ious(outputs, rivals, truth)])
-        iou_loss = functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / positives.total
-        return self.loss_at(outputs, positives, predicted) | {"iou": iou_loss}
+        weights = torch.cat([torch.ones_like(ious), rival_scores])
+        iou_loss = functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
+        return self.loss_at(outputs, positives, predicted) | {"iou": iou_loss / positives.total}
 
-    def _rivals(self, outputs: HeadOutputs, positives: Positives) -> Tensor:
-        """Flat indices of the anchors that score highest without being positive."""
-        scores = outputs.logits.detach().amax(2).flatten().index_fill(0, positives.flat_indices, -torch.inf)
+    def _rivals(self, outputs: HeadOutputs, positives: Positives) -> tuple[Tensor, Tensor]:
+        """The scores and flat indices of the anchors that score highest without being positive."""
+        scores = outputs.logits.detach().amax(2).flatten().sigmoid().index_fill(0, positives.flat_indices, -1)
         num_positives = len(positives.flat_indices)
-        return scores.topk(min(RIVALS_PER_POSITIVE * num_positives, len(scores) - num_positives)).indices
+        best = scores.topk(min(RIVALS_PER_POSITIVE * num_positives, len(scores) - num_positives))
+        return best.values, best.indices
 
     @torch.no_grad()
     def _best_ious(self, outputs: HeadOutputs, flat_indices: Tensor, truth: Truth) -> Tensor:
