@@ -196,3 +196,15 @@ def test_centernet_finds_the_best_peaks_of_all_its_many_classes():
 def test_an_unfit_backbone_is_refused(backbone):
     with pytest.raises(ValueError, match=f"{backbone} cannot serve as a backbone"):
         varifocal.create(backbone=backbone, num_classes=1, pretrained=False)
+
+
+def test_the_iou_estimate_is_also_taught_on_confident_boxes_that_fit_nothing():
+    network = create("iou-aware-retinanet")
+    network.head.predict_iou.weight.data.fill_(0)
+    network.head.classify.weight.data.fill_(0)
+    pushes = []
+    for class_logit in -20, 20:
+        network.head.classify.bias.data.fill_(class_logit)
+        (grad,) = torch.autograd.grad(network.loss(IMAGES, TRUTH)["iou"], network.head.predict_iou.bias)
+        pushes.append(grad.sum())
+    assert pushes[1] > pushes[0] + 0.5  # three rivals to a positive, each estimated at 0.5 and fitting badly

@@ -1,10 +1,13 @@
 import cv2
 import pytest
+import torch
 from helpers import write
 
 import varifocal
 from varifocal.inference.metadata import ModelMetadata, PostprocessConfig, Preprocessing
 from varifocal.training.choices import with_backbone_rate
+from varifocal.training.planning import _images_per_pass
+from varifocal.training.processes import Processes
 from varifocal.training.settings import Settings
 
 
@@ -21,3 +24,8 @@ def test_the_backbone_learns_faster_on_scans(shapes, tmp_path, as_scans, rate):
     said = []
     assert with_backbone_rate(Settings(backbone_rate=0.04), split, metadata, said.append).backbone_rate == rate
     assert said[0].startswith(f"backbone_rate = {rate}: ")
+
+
+@pytest.mark.parametrize(("num_images", "epochs", "batch"), [(400, None, 16), (400, 7, 6), (100_000, 12, 16)])
+def test_a_gpu_does_not_spend_a_few_epochs_on_too_few_steps(num_images, epochs, batch):
+    assert _images_per_pass(256, num_images, epochs, Processes(torch.device("cuda"))) == batch
