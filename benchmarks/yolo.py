@@ -42,6 +42,7 @@ def export_yolo(num_classes, size, path):
 def runner(path, images):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda: [session.run(None, {name: image}) for image in images]

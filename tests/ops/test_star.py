@@ -120,6 +120,7 @@ def test_float64_and_empty():
 
 
 def test_exports_to_onnx_for_any_size():
+    pytest.importorskip("onnxruntime")
     star, free = StarConv2d(3, 2).eval(), dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     example, other = ((torch.randn(b, 3, h, w), 3 * torch.rand(b, 4, h, w)) for b, h, w in ((2, 5, 7), (3, 9, 4)))
     program = torch.onnx.export(star, example, dynamic_shapes=(free, free), verbose=False)
