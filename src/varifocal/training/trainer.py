@@ -164,7 +164,8 @@ class Trainer:
         history.validation_images = count
         history.validation_seconds = history.seconds - began
         # Those that fell due meanwhile are dropped, or slow validations would follow each other with nothing learnt.
-        history.validations_done = self.schedule.validations_due(self.schedule.progress(history))
+        # A quick validation frees reserved time, which can set the progress back before its own mark.
+        history.validations_done = self.schedule.validations_due(max(progress, self.schedule.progress(history)))
         total = len(self.validator.split)
         sample = f" on {count} of {total} images" if count < total else ""
         self.processes.say(
