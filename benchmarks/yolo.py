@@ -18,7 +18,7 @@ from PIL import Image
 from timing import describe, heading, race, row
 
 import varifocal
-from varifocal.inference.onnx_runner import optional
+from varifocal.inference.onnx_runner import optional, session_options
 
 onnxruntime = optional("onnxruntime")  # with its telemetry off
 
@@ -40,9 +40,8 @@ def export_yolo(num_classes, size, path):
 
 
 def runner(path, images):
-    options = onnxruntime.SessionOptions()
+    options = session_options()
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda: [session.run(None, {name: image}) for image in images]

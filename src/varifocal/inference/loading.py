@@ -6,6 +6,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from varifocal import hub
 from varifocal.inference import onnx_runner
 from varifocal.inference.detector import Detector
 from varifocal.records import DataError
@@ -17,7 +18,6 @@ Model = Detector | str | os.PathLike[str]
 
 MODEL_FILE = "model.safetensors"
 HUB_SCHEME = "hf://"
-HUB_SECONDS = 10  # to wait for a first answer
 _HUB_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
 
 
@@ -79,11 +79,10 @@ def _download(address: str) -> Path:
 
 
 def _hub_answers(url: str) -> bool:
-    """Ask once. A download would retry for half a minute."""
     import huggingface_hub
 
     try:
-        huggingface_hub.get_hf_file_metadata(url, timeout=HUB_SECONDS)
+        hub.ask_once(url)
     except huggingface_hub.errors.HfHubHTTPError as error:
         return error.response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR
     except Exception:  # the client has many kinds for a connection that fails

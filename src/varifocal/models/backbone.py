@@ -13,11 +13,11 @@ from timm.models.mobilenetv3 import MobileNetV3Features
 from torch import Tensor, nn
 from torch.nn import functional
 
+from varifocal import hub
 from varifocal.console import errors_only
 from varifocal.models.depthwise import speed_up_depthwise
 
 FROZEN_STRIDE = 4  # pretrained layers at this resolution and finer stay fixed
-HUB_SECONDS = 10  # to wait for a first answer
 # timm's ways to free a transformer from the image size that it was trained at.
 _ANY_SIZE: list[dict[str, Any]] = [{"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}]
 
@@ -136,13 +136,13 @@ def _create(name: str, pretrained: bool | Path, options: dict[str, Any]) -> Any:
 
 
 def _cached_or_reachable(repository: str) -> dict[str, str]:
-    """Point timm to weights that are already here, or else ask the hub once. Its client would retry for a minute."""
+    """Point timm to weights that are already here, or else ask the hub once."""
     cached = huggingface_hub.try_to_load_from_cache(repository, "model.safetensors")
     if isinstance(cached, str):
         return {"file": cached}
     with suppress(huggingface_hub.errors.EntryNotFoundError):  # timm knows the other names that the file may have
         url = huggingface_hub.hf_hub_url(repository, "model.safetensors")
-        huggingface_hub.get_hf_file_metadata(url, timeout=HUB_SECONDS)
+        hub.ask_once(url)
     return {}
 
 
