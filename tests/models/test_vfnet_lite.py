@@ -31,7 +31,7 @@ def test_sampled_stars_are_those_of_the_star_convolution(farthest, as_exported, 
     assert_near(actual, expected, 1e-5)
     grads = (torch.autograd.grad(result.square().sum(), maps + reaches) for result in (actual, expected))
     for ours, theirs in zip(*grads):
-        assert_near(ours, theirs, 1e-4)
+        assert_near(ours, theirs, 1e-5)
 
 
 def dots(cells, share, rng):
