@@ -42,10 +42,11 @@ def test_mixed_boxes_cover_their_objects_and_nothing_is_left_unmarked(squares):
     assert pairs > 60 and 30 < translucent < pairs * 2
 
 
-def test_mixing_spares_a_short_run_and_divides_among_processes(squares):
+def test_mixing_spares_the_start_and_the_end_and_divides_among_processes(squares):
     plain = squares(mix=False)
     mixing = squares(mix=True)
     assert torch.equal(plain.get(25, range(8)).pixels, mixing.get(25, range(8)).pixels)
+    assert torch.equal(plain.get(LATE, range(8)).pixels, mixing.get(LATE, range(8), progress=0.8).pixels)
     whole = mixing.get(LATE, range(8)).pixels
     assert not torch.equal(plain.get(LATE, range(8)).pixels, whole)
     assert torch.equal(torch.cat([mixing.get(LATE, slots).pixels for slots in (range(3), range(3, 8))]), whole)

@@ -1,4 +1,4 @@
-"""Training batches. Each depends on the seed and its step alone, so a run can resume anywhere."""
+"""Training batches. Each depends on the seed, its step and the progress alone, so a run can resume anywhere."""
 
 import math
 from collections.abc import Sequence
@@ -96,13 +96,13 @@ class Batches:
             return 1
         return max(1, self.preprocessing.long_side / self.crop) ** 2
 
-    def get(self, step: int, slots: range) -> Batch:
+    def get(self, step: int, slots: range, progress: float = 0.0) -> Batch:
         """Some of the slots of a step's batch; processes and accumulated passes each take their own."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         first = step_in_epoch * self.batch_size
         picks = [self.sampler.pick(epoch, first + slot) for slot in range(self.batch_size)]
         canvas = self.sampler.canvas(picks) if self.crop else None
-        strength = mixing.strength_at(epoch) if self.settings.mix and canvas else 0.0
+        strength = mixing.strength_at(epoch, progress) if self.settings.mix and canvas else 0.0
 
         paths = []
         examples = []

@@ -7,6 +7,7 @@ from numpy import ndarray
 from varifocal.training.augmentation import Example, clipped, reframed
 
 RAMP_EPOCHS = 25, 60  # until the first, a run has more to learn than to forget
+CLOSE_AT = 0.75  # of the way through; a run ends on images like those that it will be shown
 MOSAIC_SHARE = 0.5  # of the crops, at full strength
 MIXUP_SHARE = 0.25
 EXTRA_ZOOM = 0.8, 1.15  # a crop has little room for its object to grow
@@ -15,8 +16,10 @@ MOSAIC_CUT = 0.4, 0.6  # of the crop's side
 OFF_CENTRE = 0.15  # of a strip's width: how far its object may lie from its middle
 
 
-def strength_at(epoch: int) -> float:
-    """From 0 to 1. It depends on the epoch alone, so it suits a run of any length without knowing that length."""
+def strength_at(epoch: int, progress: float) -> float:
+    """From 0 to 1. It rises with the epoch, so it suits a run whose number of steps is not known in advance."""
+    if progress >= CLOSE_AT:
+        return 0.0
     return float(np.interp(epoch, RAMP_EPOCHS, [0, 1]))
 
 
