@@ -24,9 +24,13 @@ class Example(NamedTuple):
     corner: tuple[int, int] = (0, 0)  # of a crop's pixels within that frame; until then, they stretch over all of it
 
 
+def reframed(example: Example, size: tuple[int, int]) -> Example:
+    """In a frame of another size. The pixels follow when they are next scaled."""
+    return example._replace(size=size, boxes=example.boxes * np.tile(np.divide(size, example.size), 2))
+
+
 def scaled(example: Example, size: tuple[int, int]) -> Example:
-    boxes = example.boxes * np.tile(np.divide(size, example.size), 2)
-    return example._replace(pixels=resized(example.pixels, size), size=size, boxes=boxes)
+    return reframed(example, size)._replace(pixels=resized(example.pixels, size))
 
 
 def mirrored(example: Example, axis: int) -> Example:
@@ -51,12 +55,17 @@ def cropped(example: Example, canvas: tuple[int, int], pick: Pick) -> Example:
     zoomed = scaled(example, (width, height))
     pixels = zoomed.pixels[max(-top, 0) : canvas[1] - top, max(-left, 0) : canvas[0] - left]
     moved = np.add(zoomed.boxes, [left, top, left, top])
-    boxes = moved.clip(0, canvas * 2)
-    visible = areas(boxes) / areas(moved)
+    corner = max(left, 0), max(top, 0)
+    return clipped(Example(pixels, canvas, moved, example.labels, example.is_crowd, corner), np.array([0, 0, *canvas]))
+
+
+def clipped(example: Example, window: ndarray) -> Example:
+    """With its boxes cut to the `xyxy` window."""
+    boxes = example.boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
+    visible = areas(boxes) / areas(example.boxes)
     keep = visible > 0
     is_crowd = example.is_crowd | (visible < MIN_VISIBLE)
-    corner = max(left, 0), max(top, 0)
-    return Example(pixels, canvas, boxes[keep], example.labels[keep], is_crowd[keep], corner)
+    return example._replace(boxes=boxes[keep], labels=example.labels[keep], is_crowd=is_crowd[keep])
 
 
 def random_tones(strength: float, rng: np.random.Generator) -> ndarray:

@@ -1,4 +1,4 @@
-"""Training batches. Each depends on the seed and its step alone, so a run can resume anywhere."""
+"""Training batches. Each depends on the seed, its step and the progress alone, so a run can resume anywhere."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from varifocal.devices import pinned, upload
 from varifocal.inference.metadata import ModelMetadata
 from varifocal.inference.preprocessing import SIZE_MULTIPLE, resized
 from varifocal.records import CROWD, DataError, Split
-from varifocal.training import augmentation
+from varifocal.training import augmentation, mixing
 from varifocal.training.augmentation import Example
 from varifocal.training.sampling import Pick, Sampler
 from varifocal.training.settings import Settings
@@ -96,12 +96,15 @@ class Batches:
             return 1
         return max(1, self.preprocessing.long_side / self.crop) ** 2
 
-    def get(self, step: int, slots: range) -> Batch:
+    def get(self, step: int, slots: range, progress: float = 0.0) -> Batch:
         """Some of the slots of a step's batch; processes and accumulated passes each take their own."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         first = step_in_epoch * self.batch_size
         picks = [self.sampler.pick(epoch, first + slot) for slot in range(self.batch_size)]
         canvas = self.sampler.canvas(picks) if self.crop else None
+        strength = 0.0
+        if self.settings.mix and canvas:
+            strength = mixing.strength_at(step, self.steps_per_epoch, progress)
 
         paths = []
         examples = []
@@ -109,14 +112,24 @@ class Batches:
         for slot in slots:
             pick, example = self._read(picks[slot])
             paths.append(self.split.paths[pick.image])
-            examples.append(self._augmented(example, pick, canvas))
+            example = self._augmented(example, pick, canvas, strength)
+            if strength and pick.rng.random() < strength * (mixing.MOSAIC_SHARE + mixing.MIXUP_SHARE):
+                example = self._mixed(example, epoch, strength, pick.rng)
+            examples.append(example)
             tones.append(
                 augmentation.random_tones(self.settings.tone, pick.rng) if canvas else augmentation.PLAIN_TONES
             )
         tables = (np.stack(tones) - self.preprocessing.mean) / self.preprocessing.std
         return collate(examples, tables, paths)
 
-    def _augmented(self, example: Example, pick: Pick, canvas: tuple[int, int] | None) -> Example:
+    def _mixed(self, crop: Example, epoch: int, strength: float, rng: np.random.Generator) -> Example:
+        """Its partner is drawn for it, and not taken from the batch, which processes divide among them."""
+        pick, example = self._read(self.sampler.pick(epoch, int(rng.integers(2**31))))
+        partner = self._augmented(example, pick, crop.size, strength)
+        mean = self.preprocessing.mean
+        return mixing.mixed(mixing.padded(crop, mean), mixing.padded(partner, mean), rng)
+
+    def _augmented(self, example: Example, pick: Pick, canvas: tuple[int, int] | None, strength: float) -> Example:
         if self.transform:
             (rng,) = pick.rng.spawn(1)  # so that its draws change no other augmentation
             count = len(example.boxes)
@@ -128,6 +141,8 @@ class Batches:
                 example = augmentation.mirrored(example, axis)
         if canvas is None:
             return augmentation.scaled(example, self.preprocessing.resized(example.size))  # just as in prediction
+        if strength:
+            example = mixing.distorted(example, strength, pick.rng)
         return augmentation.cropped(example, canvas, pick)
 
     def _read(self, pick: Pick) -> tuple[Pick, Example]:

@@ -63,6 +63,7 @@ class Settings:
     crop: int | None = _setting("The least side of a crop. [default: by device]", above=0)
     zoom: float = _setting("Zoom in or out by up to this factor.", 1.3, at_least=1, at_most=8)
     tone: float = _setting("How far brightness and contrast vary.", 0.15, at_least=0, at_most=1)
+    mix: bool = _setting("In a run of over 60 epochs, add mosaic, mixup and more zoom. On for vfnet-lite.", False)
     flip: bool | None = _setting("Mirror images. [default: unless one class is another's mirror image]")
     flip_vertically: bool | None = _setting("Turn them upside down. [default: if they have no top and bottom]")
     stretch: bool | None = _setting("Make every image square, now and in prediction. [default: if the data was]")

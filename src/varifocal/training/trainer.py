@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from copy import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -103,11 +104,12 @@ class Trainer:
 
     def _load(self, step: int) -> list[Batch]:
         """This process's share of the step's batch, as one `Batch` for each accumulated pass."""
+        progress = self.schedule.progress(replace(self.history, step=step))  # loading may be ahead of training
         passes = self.settings.accumulate
         pass_size = self.batches.batch_size // (self.processes.world_size * passes)
         first = self.processes.rank * passes * pass_size
         starts = range(first, first + passes * pass_size, pass_size)
-        batches = [self.batches.get(step, range(start, start + pass_size)) for start in starts]
+        batches = [self.batches.get(step, range(start, start + pass_size), progress) for start in starts]
         return [batch.pinned_for(self.processes.device) for batch in batches]
 
     def _step(self, batches: list[Batch], progress: float) -> float:

@@ -5,7 +5,7 @@ the IoU-aware class scores and the refined box.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from varifocal.assign import Truth
 from varifocal.losses import prior_bias
 from varifocal.losses.arguments import upcast
 from varifocal.models.backbone import Backbone
-from varifocal.models.contract import Diagnostics, Predictions, StarExample
+from varifocal.models.contract import Diagnostics, Predictions, RunFacts, StarExample
 from varifocal.models.dense_detector import DenseDetector, choose_shape
 from varifocal.models.heads.assignment import Assigner, Locations, choose_assigner
 from varifocal.models.heads.box_losses import BoxLoss, choose_box_loss
@@ -195,6 +195,9 @@ class VFNetLite(DenseDetector):
     nms_iou = 0.55
     min_score = 0.02
     vote = True
+
+    def recipe(self, facts: RunFacts) -> Mapping[str, Any]:
+        return {**super().recipe(facts), "mix": True}
 
     def rate_multipliers(self, backbone_rate: float) -> dict[nn.Module, float]:
         rates = super().rate_multipliers(backbone_rate)
