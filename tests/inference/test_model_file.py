@@ -2,7 +2,7 @@
 
 import json
 import sys
-from copy import replace
+from copy import deepcopy, replace
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT
 
 import varifocal
-from varifocal.inference import onnx_runner
+from varifocal.inference import model_file, onnx_runner
 from varifocal.inference.preprocessing import Prepared
 from varifocal.inference.torch_runner import TorchRunner, default_metadata
 from varifocal.models import DetectionModel, Predictions
@@ -96,3 +96,14 @@ def test_export_on_a_python_without_onnxruntime_names_one_that_has_it(monkeypatc
     monkeypatch.setattr(onnx_runner, "NEWEST_RUNTIME_PYTHON", (3, 13))
     with pytest.raises(ImportError, match=r"under Python 3\.13"):
         varifocal.export(OLD, out=tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(("loss", "centerness"), [("focal", True), ("varifocal", False), ("quality-focal", False)])
+def test_an_atss_file_from_before_the_centerness_option_opens_whole(loss, centerness, tmp_path):
+    options = {"backbone": "test_efficientnet", "loss": loss, "centerness": centerness}
+    network = varifocal.create("atss", num_classes=1, pretrained=False, **options)
+    older = deepcopy(network.architecture)
+    del older.options["centerness"]
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(model_file.encode(network, older, varifocal.Detector.from_network(network, ["a"], 64).metadata))
+    torch.testing.assert_close(varifocal.load(path).network.state_dict(), network.state_dict(), rtol=0, atol=0)

@@ -4,6 +4,7 @@ from typing import Any
 
 # What each model of version 1 is called today, where that differs.
 RENAMED_SINCE_VERSION_1: dict[str, str] = {"vfnet-lite": "vfnet-lite-v1"}
+IOU_AWARE_LOSSES = "quality-focal", "varifocal", "matchability"
 
 
 def is_named(model: str, name: str) -> bool:
@@ -12,20 +13,27 @@ def is_named(model: str, name: str) -> bool:
 
 
 def upgrade(contents: dict[str, Any]) -> None:
+    match contents["kind"]:
+        case "model":
+            owner = contents
+        case "checkpoint":
+            owner = contents["plan"]
+        case _:  # an exported graph has no architecture to build
+            return
     if contents["format_version"] == 1:
-        _from_version_1(contents)
+        owner["architecture"] = _architecture_from_version_1(owner["architecture"])
+    _state_centerness(owner["architecture"])
 
 
-def _from_version_1(contents: dict[str, Any]) -> None:
-    """Version 2 has a checksum, and gathers an architecture's options in one dictionary."""
-    if contents["kind"] == "model":
-        contents["architecture"] = _architecture_from_version_1(contents["architecture"])
-    if contents["kind"] == "checkpoint":
-        plan = contents["plan"]
-        plan["architecture"] = _architecture_from_version_1(plan["architecture"])
+def _state_centerness(architecture: dict[str, Any]) -> None:
+    """Before `atss` had this option, its loss decided."""
+    if architecture["model"] == "atss":
+        options = architecture["options"]
+        options.setdefault("centerness", options.get("loss") not in IOU_AWARE_LOSSES)
 
 
 def _architecture_from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 gathers an architecture's options in one dictionary."""
     model = old["model"]
     names = "backbone", "width", "depth", "loss", "alpha", "gamma", "cover"
     options = {name: old[name] for name in names if old.get(name) is not None} | old.get("switches", {})

@@ -39,7 +39,15 @@ class HeadOutputs(NamedTuple):
 
 class ATSSHead(DenseHead):
     def __init__(
-        self, num_classes: int, width: int, depth: int, class_loss: ClassLoss, box_loss: BoxLoss, assigner: Assigner
+        self,
+        num_classes: int,
+        width: int,
+        depth: int,
+        class_loss: ClassLoss,
+        box_loss: BoxLoss,
+        assigner: Assigner,
+        *,
+        centerness: bool = True,
     ) -> None:
         super().__init__()
         self.num_classes = num_classes
@@ -51,7 +59,7 @@ class ATSSHead(DenseHead):
         self.classify = conv(width, num_classes, bias=prior_bias())
         self.regress = conv(width, 4)
         self.scales = nn.Parameter(torch.ones(len(self.strides)))
-        self.centre = None if class_loss.predicts_iou else conv(width, 1)  # the score then does its job
+        self.centre = conv(width, 1) if centerness else None
 
     def forward(self, maps: Sequence[Tensor]) -> HeadOutputs:
         box_maps = [self.box_tower(level) for level in maps]
@@ -103,5 +111,6 @@ def _decode(anchor_boxes: Tensor, deltas: Tensor) -> Tensor:
 
 
 @dense_builder(SHAPES, box_loss="giou", assigner="atss")
-def build(parts: Parts) -> DenseDetector:
-    return parts.detector(parts.head(ATSSHead))
+def build(parts: Parts, *, centerness: bool = True) -> DenseDetector:
+    """Centerness stays beside an IoU-aware score too, as in the Varifocal authors' own ATSS."""
+    return parts.detector(parts.head(ATSSHead, centerness=centerness))
