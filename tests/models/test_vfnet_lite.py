@@ -34,6 +34,17 @@ def test_sampled_stars_are_those_of_the_star_convolution(farthest, as_exported, 
         assert_near(ours, theirs, 1e-5)
 
 
+@pytest.mark.parametrize("weight", [0, 0.2])
+def test_a_score_blends_the_logits_of_the_star_and_the_gate(weight):
+    network = varifocal.create(num_classes=2, backbone="test_resnet", pretrained=False, gate_weight=weight).eval()
+    torch.nn.init.normal_(network.head.propose.weight[4], std=10)
+    images = torch.randn(1, 3, 64, 64)  # so few locations that all pass the gate
+    truth = Truth.of([torch.tensor([[8.0, 8, 40, 40]])], [torch.tensor([0])])
+    logits = torch.lerp(network.diagnose(images, truth).logits, network(images).gate, weight)
+    scores = network.detect(images, 0.0, 1000).scores
+    assert_near(scores.flatten().sort().values, logits.sigmoid().flatten().sort().values, 1e-5)
+
+
 def dots(cells, share, rng):
     """A square image with a small bright object in that share of its 16 px cells."""
     pixels = rng.integers(0, 60, (16 * cells, 16 * cells, 3), np.uint8)

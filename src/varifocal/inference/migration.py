@@ -22,14 +22,17 @@ def upgrade(contents: dict[str, Any]) -> None:
             return
     if contents["format_version"] == 1:
         owner["architecture"] = _architecture_from_version_1(owner["architecture"])
-    _state_centerness(owner["architecture"])
+    _add_newer_options(owner["architecture"])
 
 
-def _state_centerness(architecture: dict[str, Any]) -> None:
-    """Before `atss` had this option, its loss decided."""
-    if architecture["model"] == "atss":
-        options = architecture["options"]
-        options.setdefault("centerness", options.get("loss") not in IOU_AWARE_LOSSES)
+def _add_newer_options(architecture: dict[str, Any]) -> None:
+    """A file names all of its model's options. Those that it lacks came later, and get the value that it implied."""
+    options = architecture["options"]
+    match architecture["model"]:
+        case "atss":
+            options.setdefault("centerness", options.get("loss") not in IOU_AWARE_LOSSES)
+        case "vfnet-lite":
+            options.setdefault("gate_weight", 0.0)
 
 
 def _architecture_from_version_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,12 @@ class Positives(NamedTuple):
         weights = 1 / (positives_per_object * class_sizes.sqrt())
         return self._replace(weights=weights * self.total / normaliser(weights))
 
+    def hard_negatives(self, scores: Tensor, count: int) -> Tensor:
+        """Flat indices of up to `count` other locations: those with the highest `scores` [B, N]."""
+        others = scores.detach().flatten().index_fill(0, self.flat_indices, -torch.inf)
+        count = min(count, len(others) - len(self.flat_indices))
+        return others.topk(count, sorted=False).indices
+
     def scatter(self, values: Tensor, elsewhere: float) -> Tensor:
         """[B, N], from a value for each positive."""
         dense = values.new_full((self.labels.numel(),), elsewhere)

@@ -134,19 +134,13 @@ class IoUAwareRetinaHead(RetinaHead):
 
         # The authors teach positives only. NMS sees the other candidates too, and would trust a guess about them.
         # Each counts by its score, or plain background would crowd out the boxes that matter.
-        rival_scores, rivals = self._rivals(outputs, positives)
+        scores = outputs.logits.detach().amax(2).sigmoid()
+        rivals = positives.hard_negatives(scores, RIVALS_PER_POSITIVE * len(ious))
         logits = self.iou_logits(outputs, torch.cat([positives.flat_indices, rivals]))
         targets = torch.cat([ious, self._best_ious(outputs, rivals, truth)])
-        weights = torch.cat([torch.ones_like(ious), rival_scores])
+        weights = torch.cat([torch.ones_like(ious), gather_rows(scores, rivals)])
         iou_loss = functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
         return self.loss_at(outputs, positives, predicted) | {"iou": iou_loss / positives.total}
-
-    def _rivals(self, outputs: HeadOutputs, positives: Positives) -> tuple[Tensor, Tensor]:
-        """The scores and flat indices of the anchors that score highest without being positive."""
-        scores = outputs.logits.detach().amax(2).flatten().sigmoid().index_fill(0, positives.flat_indices, -1)
-        num_positives = len(positives.flat_indices)
-        best = scores.topk(min(RIVALS_PER_POSITIVE * num_positives, len(scores) - num_positives))
-        return best.values, best.indices
 
     @torch.no_grad()
     def _best_ious(self, outputs: HeadOutputs, flat_indices: Tensor, truth: Truth) -> Tensor:

@@ -35,6 +35,7 @@ FIRST_REACH = 2.5  # from a point to the sides of an untrained box, in strides
 MAX_LOG_REACH = 5.0
 GATE_SHARE = 8  # in prediction, one location in this many passes the gate,
 CANDIDATES_PER_STAR = 3  # or one for this many of the candidates asked for, if that is more
+GATE_WEIGHT = 0.2  # in the final logit: the gate predicts the IoU too, and errs in other places than the star
 NEGATIVE_SHARE = 0.12  # of the locations, for which the star is trained beside the positives
 ROW_MULTIPLE = 256  # PyTorch's CPU kernels keep a plan for each shape that they meet
 STAR_GRADIENT = 0.3  # the share of the star's gradient that reaches the first box
@@ -75,8 +76,12 @@ class GatedStarHead(DenseHead):
         *,
         star: bool = True,
         refine: bool = True,
+        gate_weight: float = GATE_WEIGHT,
     ) -> None:
         super().__init__()
+        if not 0 <= gate_weight < 1:
+            raise ValueError(f"gate_weight must be at least 0 and below 1, not {gate_weight}")
+        self.gate_weight = gate_weight
         self.num_classes = num_classes
         self.class_loss = class_loss
         self.box_loss = box_loss
@@ -114,11 +119,13 @@ class GatedStarHead(DenseHead):
         batch_size, num_locations, _ = raw.gate.shape
         wanted = torch.sym_max(num_locations // GATE_SHARE, -(-per_level // CANDIDATES_PER_STAR))
         count: Any = torch.sym_min(wanted, num_locations)  # symbolic during export
-        locations = raw.gate[..., 0].topk(count, sorted=False).indices
+        gate, locations = raw.gate[..., 0].topk(count, sorted=False)
         images = torch.arange(batch_size, device=locations.device)[:, None].expand_as(locations)
         logits, found = self.score_and_refine(raw, images.flatten(), locations.flatten())
+        logits = logits.view(batch_size, -1, self.num_classes)
+        logits = (1 - self.gate_weight) * logits + self.gate_weight * gate[..., None]
 
-        rows, labels, scores = select(logits.view(batch_size, -1, self.num_classes), [count], min_score, per_level)
+        rows, labels, scores = select(logits, [count], min_score, per_level)
         return Predictions(found.index_select(0, rows).view(*labels.shape, 4), scores, labels)
 
     def match(self, outputs: HeadOutputs, truth: Truth) -> Positives:
@@ -161,10 +168,9 @@ class GatedStarHead(DenseHead):
 
     def _hard_negatives(self, outputs: HeadOutputs, positives: Positives) -> Tensor:
         """Flat indices of the other locations that the gate likes best: those that the star will meet in prediction."""
-        gate = outputs.gate.detach().flatten().index_fill(0, positives.flat_indices, -torch.inf)
         num_positives = len(positives.flat_indices)
-        num_rows = ROW_MULTIPLE * math.ceil((num_positives + NEGATIVE_SHARE * len(gate)) / ROW_MULTIPLE)
-        return gate.topk(min(num_rows, len(gate)) - num_positives, sorted=False).indices
+        num_rows = ROW_MULTIPLE * math.ceil((num_positives + NEGATIVE_SHARE * outputs.gate.numel()) / ROW_MULTIPLE)
+        return positives.hard_negatives(outputs.gate[..., 0], num_rows - num_positives)
 
     def diagnose(self, outputs: HeadOutputs, truth: Truth) -> Diagnostics:
         """With the star at every location."""
@@ -223,6 +229,7 @@ def build(
     cover: bool = True,
     star: bool = True,
     refine: bool = True,
+    gate_weight: float = GATE_WEIGHT,
 ) -> VFNetLite:
     class_loss = choose_class_loss(loss, alpha, gamma, predicts_iou=True)
     body = Backbone(backbone, pretrained=pretrained)
@@ -236,6 +243,7 @@ def build(
         choose_assigner(assigner, cover),
         star=star,
         refine=refine,
+        gate_weight=gate_weight,
     )
     neck = LightFPN(body.channels, width, depth)
     return VFNetLite(body, neck, head, {"width": width, "depth": depth} | class_loss.saved_options())
