@@ -98,7 +98,7 @@ def assigned(rule, truth, device):
 
 
 @pytest.mark.parametrize("rule", ["atss", "max_iou", "fcos", "task_aligned"])
-@pytest.mark.parametrize(("counts", "pairs"), [((0, 0), 10**6), ((9, 0), 10**6), ((12, 7), 200)])
+@pytest.mark.parametrize(("counts", "pairs"), [((0, 0), 10**6), ((9, 0), 10**6), ((12, 7), 50)])
 def test_assigners_give_the_cpus_result_with_no_wait(log, monkeypatch, rule, counts, pairs):
     monkeypatch.setattr(matching, "PAIRS_AT_ONCE", pairs)
     boxes = [random_boxes(count, 40, 1, 25) for count in counts]

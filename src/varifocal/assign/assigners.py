@@ -17,6 +17,7 @@ from varifocal.assign.matching import (
     Matches,
     ignore_crowds,
     inside,
+    iou_table,
     pairs_to_check,
     resolve_matches,
     row_indices,
@@ -71,19 +72,11 @@ def max_iou(
 
     Each object also takes its best anchors, ties included.
     """
-    left, top, right, bottom = anchors.T.contiguous()
-    anchor_areas = boxes.area(anchors)
+    sides = anchors.T.contiguous()
     objects_near = anchors.new_zeros(truth.batch_size * len(anchors), dtype=torch.float32)
 
     def candidate_matches(chunk: slice) -> Matches:
-        true_boxes = truth.boxes[chunk]
-        x1, y1, x2, y2 = true_boxes.T[:, :, None]
-        # By coordinate and in place, which at this size is several times faster than `boxes.iou`.
-        overlap = torch.minimum(right, x2).sub_(torch.maximum(left, x1)).clamp_(min=0)
-        overlap *= torch.minimum(bottom, y2).sub_(torch.maximum(top, y1)).clamp_(min=0)
-        union = (anchor_areas + boxes.area(true_boxes)[:, None]).sub_(overlap)
-        all_ious = overlap.div_(union)
-
+        all_ious = iou_table(truth.boxes[chunk], sides)
         best_ious = all_ious.amax(1).clamp(min=boxes.EPS)
         objects, locations = pairs_to_check(all_ious >= best_ious.clamp(max=negative)[:, None])
         ious = all_ious[objects, locations]

@@ -91,9 +91,11 @@ def _shares(is_free: Tensor, images: Tensor, takes_part: Tensor) -> Tensor:
 
 def _misfit(anchors: Tensor, objects: Tensor) -> Tensor:
     """[objects, anchors]: how far they differ in size and position. Unlike IoU, it also ranks disjoint pairs."""
-    anchor_sizes = boxes.sizes(anchors)
-    object_sizes = boxes.sizes(objects[:, None]).clamp(min=boxes.EPS)
-    distance = (boxes.centres(anchors) - boxes.centres(objects[:, None])).abs()
-    offset = distance / object_sizes.clamp(min=anchor_sizes.min() / 8)
-    size_gap = (anchor_sizes.log() - object_sizes.log()).abs()
-    return (size_gap + 2 * offset).sum(-1)
+    # x and y go on the first axis, as a CPU is slow along a last axis of two.
+    anchor_sizes = boxes.sizes(anchors).T.contiguous()[:, None]
+    anchor_centres = boxes.centres(anchors).T.contiguous()[:, None]
+    object_sizes = boxes.sizes(objects).T[:, :, None].clamp(min=boxes.EPS)
+    object_centres = boxes.centres(objects).T[:, :, None]
+    offset = (anchor_centres - object_centres).abs_() / object_sizes.clamp(min=anchor_sizes.min() / 8)
+    size_gap = (anchor_sizes.log() - object_sizes.log()).abs_()
+    return size_gap.add_(offset, alpha=2).sum(0)

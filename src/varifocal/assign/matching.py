@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from varifocal import boxes
 from varifocal.assign.truth import Truth
 
 BACKGROUND = -1
 IGNORED = -2
-PAIRS_AT_ONCE = 2_000_000  # of an object and a location; this bounds memory
-GPU_CHUNK_FACTOR = 4  # there, each operator has a fixed cost
+PAIRS_AT_ONCE = 500_000  # of an object and a location; this bounds memory, and suits a CPU's cache
+GPU_CHUNK_FACTOR = 16  # there, each operator has a fixed cost
 INDEX = torch.int32  # for `scatter_reduce` and `index_add`, which many Macs cannot do in int64
 
 
@@ -55,6 +56,19 @@ def inside(points: Tensor, regions: Tensor) -> Tensor:
     x, y = points.T.contiguous()
     left, top, right, bottom = regions.T[:, :, None]
     return (x > left) & (x < right) & (y > top) & (y < bottom)
+
+
+def iou_table(true_boxes: Tensor, sides: Tensor) -> Tensor:
+    """[len(true_boxes), N]: each object's IoU with N boxes, whose `sides` are [4, N] or [4, len(true_boxes), N].
+
+    It works by coordinate and in place, which at this size is several times faster than `boxes.iou`.
+    """
+    left, top, right, bottom = sides
+    x1, y1, x2, y2 = true_boxes.T[:, :, None]
+    overlap = torch.minimum(right, x2).sub_(torch.maximum(left, x1)).clamp_(min=0)
+    overlap *= torch.minimum(bottom, y2).sub_(torch.maximum(top, y1)).clamp_(min=0)
+    union = ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1)).sub_(overlap)
+    return overlap.div_(union.clamp_(min=boxes.EPS))
 
 
 def resolve_matches(candidate_matches: Callable[[slice], Matches], truth: Truth, num_locations: int) -> Tensor:

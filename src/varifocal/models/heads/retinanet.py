@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from varifocal import boxes
 from varifocal.assign import Truth
-from varifocal.assign.matching import chunks
+from varifocal.assign.matching import chunks, iou_table
 from varifocal.losses import prior_bias
 from varifocal.models.contract import Diagnostics, Predictions
 from varifocal.models.dense_detector import DenseDetector
@@ -145,12 +145,12 @@ class IoUAwareRetinaHead(RetinaHead):
     @torch.no_grad()
     def _best_ious(self, outputs: HeadOutputs, flat_indices: Tensor, truth: Truth) -> Tensor:
         """Each of those anchors' boxes, against the object of its image that it fits best."""
-        predicted = self.boxes(outputs, flat_indices)
+        sides = self.boxes(outputs, flat_indices).T.contiguous()
         images = flat_indices // outputs.logits.shape[1]
-        best = predicted.new_zeros(len(predicted))
-        for chunk in chunks(truth.boxes, len(predicted)):
-            ious = boxes.iou(predicted[:, None], truth.boxes[chunk]) * (images[:, None] == truth.images[chunk])
-            best = torch.maximum(best, ious.amax(1))
+        best = sides.new_zeros(len(flat_indices))
+        for chunk in chunks(truth.boxes, len(flat_indices)):
+            ious = iou_table(truth.boxes[chunk], sides).masked_fill_(truth.images[chunk, None] != images, 0)
+            best = torch.maximum(best, ious.amax(0))
         return best
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from varifocal import boxes
 from varifocal.assign import BACKGROUND, IGNORED, Truth
-from varifocal.assign.matching import Matches, chunks, ignore_crowds, resolve_matches
+from varifocal.assign.matching import Matches, chunks, ignore_crowds, iou_table, resolve_matches
 from varifocal.devices import upload
 from varifocal.losses import prior_bias, sigmoid_cross_entropy, sigmoid_focal_loss
 from varifocal.models.backbone import Backbone
@@ -104,11 +104,11 @@ class YOLOv3Head(DenseHead):
             return Matches(torch.arange(len(true_boxes), device=device), locations, ious)
 
         matched = resolve_matches(candidate_matches, truth, len(outputs.priors))
-        predicted = _decode(outputs.priors, outputs.deltas)
+        sides = _decode(outputs.priors, outputs.deltas).permute(2, 0, 1).contiguous()
         objects_near = torch.zeros_like(matched, dtype=torch.float32)
         for chunk in chunks(truth.boxes, len(outputs.priors)):
             images = truth.images[chunk]
-            ious = boxes.iou(truth.boxes[chunk, None], predicted.index_select(0, images))
+            ious = iou_table(truth.boxes[chunk], sides.index_select(1, images))
             objects_near.index_add_(0, images, (ious > IGNORE_IOU).float())
         matched.masked_fill_((objects_near > 0) & (matched == BACKGROUND), IGNORED)
         cell_centres = outputs.priors[:, :2] + outputs.priors[:, 4:] / 2
