@@ -58,6 +58,10 @@ def groups_of(split):
     return find_groups(split, read_thumbnails(split.paths))
 
 
+def leaks_of(dataset):
+    return find_leaks(dataset, {name: read_thumbnails(split.paths) for name, split in dataset.splits.items()})
+
+
 @settings(max_examples=3)
 @given(seed=st.integers(0, 1000))
 def test_the_hold_out_has_whole_scenes_only(tmp_path_factory, seed):
@@ -127,30 +131,26 @@ def test_images_that_are_there_twice_stay_on_one_side(tmp_path):
         {path.removesuffix(".jpg").removesuffix(" (1)") for path in each.paths} for each in (splits.train, splits.val)
     )
     assert (len(train), len(val)) == (8, 2)
-    assert [problem.kind for problem in find_leaks(varifocal.load_dataset(tmp_path)).problems] == [
-        "repeated image"
-    ] * 10
+    assert [problem.kind for problem in leaks_of(varifocal.load_dataset(tmp_path)).problems] == ["repeated image"] * 10
 
 
 def test_one_file_is_one_picture_whatever_its_labels(tmp_path):
     plain = np.full((SIDE, SIDE, 3), 90, np.uint8)
     for split, corner in ("train", [5, 5]), ("val", [60, 60]):
         save(tmp_path, "a", plain, np.array(corner), split=split)
-    assert [problem.kind for problem in find_leaks(varifocal.load_dataset(tmp_path)).problems] == [
-        "image in two splits"
-    ]
+    assert [problem.kind for problem in leaks_of(varifocal.load_dataset(tmp_path)).problems] == ["image in two splits"]
 
 
 def test_a_leaking_split_is_counted_and_can_be_split_afresh(tmp_path):
     leaking = {(0, 0): "val", (1, 0): "val", (2, 0): "test"}
     scene_of = videos(tmp_path, frames=3, split=lambda *at: "val" if at[0] == 9 else leaking.get(at, "train"))
     dataset = varifocal.load_dataset(tmp_path)
-    assert find_leaks(dataset).counts == {"val": 2, "test": 1}
+    assert leaks_of(dataset).counts == {"val": 2, "test": 1}
     assert sorted(scene_of[path] for path in split_for_training(dataset).near_copies) == [0, 1]
 
     afresh = split_by_groups(dataset, [70, 20, 10])
     assert [len(split) for split in afresh.splits.values()] == [21, 6, 3]
-    assert find_leaks(afresh).counts == {"val": 0, "test": 0}
+    assert leaks_of(afresh).counts == {"val": 0, "test": 0}
     with pytest.raises(ValueError, match="such as 70,20,10"):
         split_by_groups(dataset, [0, 50, 50])
 

@@ -2,23 +2,21 @@
 
 import os
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from varifocal import files
-from varifocal.console import progress_bar
 from varifocal.data import layout
 from varifocal.data.account import LAYOUT_FILE
-from varifocal.data.images import read_image
+from varifocal.data.copies.thumbnails import thumbnails_and_faults
 from varifocal.data.leaks import find_leaks
 from varifocal.data.loading import Loader, as_list, load_dataset
 from varifocal.data.sizing import MIN_LEARNABLE, relative_sizes, suitable_size
 from varifocal.overlaps import areas
-from varifocal.prefetch import CORES
 from varifocal.records import DataError, DataPath, DataPaths, Dataset, Entry, Problem, Split
 
 
@@ -33,9 +31,9 @@ def check(
         dataset = load_dataset(data, format=format)
     else:
         dataset = _load_and_write_layout(as_list(data), format, Path(write_layout))
-    dataset = _without_undecodable(dataset)
+    dataset, thumbnails = _decode(dataset)
     size = size or next(map(suitable_size, dataset.splits.values()), None)
-    leaks = find_leaks(dataset)
+    leaks = find_leaks(dataset, thumbnails)
     problems = dataset.problems + (quick_checks(dataset, size) if size else []) + leaks.problems
     return {
         "format": dataset.format,
@@ -80,30 +78,27 @@ def _summary(split: Split, classes: list[str]) -> dict[str, Any]:
     }
 
 
-def _without_undecodable(dataset: Dataset) -> Dataset:
-    def fault(path: str) -> Problem | None:
-        try:
-            read_image(path, long_side=1)
-        except DataError as error:
-            return Problem("unreadable image", path, f"left out: {str(error).removeprefix(path + ': ')}")
-        return None
-
+def _decode(dataset: Dataset) -> tuple[Dataset, dict[str, ndarray]]:
+    """The data set without the images that cannot be decoded, and each split's thumbnails of the rest."""
     splits = {}
-    problems: list[Problem] = []
-    with ThreadPoolExecutor(CORES) as pool, progress_bar() as bar:
-        for name, split in dataset.splits.items():
-            if split.has_pictures:
-                task = bar.add_task(f"Decoding {name}", total=len(split), note="")
-                faults = list(bar.track(pool.map(fault, split.paths), len(split), task_id=task))
-                problems += filter(None, faults)
-                split = split.subset([image for image, problem in enumerate(faults) if problem is None])
-            if len(split):
-                splits[name] = split
+    thumbnails = {}
+    problems = []
+    for name, split in dataset.splits.items():
+        if split.has_pictures:
+            decoded, faults = thumbnails_and_faults(split.paths)
+            for image, fault in faults.items():
+                path = split.paths[image]
+                problems.append(Problem("unreadable image", path, f"left out: {fault.removeprefix(path + ': ')}"))
+            readable = [image for image in range(len(split)) if image not in faults]
+            split = split.subset(readable)
+            thumbnails[name] = decoded[readable]
+        if len(split):
+            splits[name] = split
     account = dataset.account
     if problems:
         first = os.path.relpath(problems[0].file, dataset.root)
         account = [*account, Entry("image", first, len(problems), False, "it has labels, but cannot be decoded")]
-    return replace(dataset, splits=splits, problems=dataset.problems + problems, account=account)
+    return replace(dataset, splits=splits, problems=dataset.problems + problems, account=account), thumbnails
 
 
 def quick_checks(dataset: Dataset, size: int) -> list[Problem]:

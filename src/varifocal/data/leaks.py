@@ -1,14 +1,13 @@
 """Validation and test images that have a near-copy among those that a model learns from."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
 import numpy as np
 from numpy import ndarray
 
-from varifocal.data.copies.thumbnails import read_thumbnails
 from varifocal.files import checksum
 from varifocal.records import SPLITS, Dataset, Problem, Split
 
@@ -23,11 +22,11 @@ class Leaks:
     notes: list[str] = field(default_factory=list)
 
 
-def find_leaks(dataset: Dataset) -> Leaks:
+def find_leaks(dataset: Dataset, thumbnails: Mapping[str, ndarray]) -> Leaks:
+    """`thumbnails` has those of each split."""
     splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
     if not dataset.has_pictures:
         return Leaks()
-    thumbnails = {name: read_thumbnails(split.paths) for name, split in splits.items()}
     if len(splits) == 1:
         ((name, split),) = splits.items()
         return _within_one_split(split, find_groups(split, thumbnails[name]))

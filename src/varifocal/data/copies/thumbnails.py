@@ -18,14 +18,20 @@ FILES_PER_TASK = 32
 
 def read_thumbnails(paths: Sequence[str]) -> ndarray:
     """[n, SIDE, SIDE], uint8. An unreadable image is black; whoever needs its pixels reports it."""
+    return thumbnails_and_faults(paths)[0]
+
+
+def thumbnails_and_faults(paths: Sequence[str]) -> tuple[ndarray, dict[int, str]]:
+    """The thumbnails, and the error of each image that cannot be decoded."""
     thumbnails = np.zeros((len(paths), SIDE, SIDE), np.uint8)
+    faults = {}
 
     def fill(images: Sequence[int]) -> int:
         for image in images:
             try:
                 thumbnails[image] = _thumbnail(paths[image])
-            except DataError:
-                continue
+            except DataError as error:
+                faults[image] = str(error)
         return len(images)
 
     tasks = batched(range(len(paths)), FILES_PER_TASK, strict=False)
@@ -33,7 +39,7 @@ def read_thumbnails(paths: Sequence[str]) -> ndarray:
         task = bar.add_task("Reading images", total=len(paths), note="")
         for count in prefetched(fill, tasks, threads=CORES, ahead=2 * CORES):
             bar.advance(task, count)
-    return thumbnails
+    return thumbnails, dict(sorted(faults.items()))
 
 
 def _thumbnail(path: str) -> ndarray:
