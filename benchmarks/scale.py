@@ -165,26 +165,30 @@ def time_photos(scratch):
 
 
 def time_commands(scratch):
-    generate(scratch / "data", {"train": 200, "val": 100})
-    heading("Commands on 300 small pictures, from start to exit", "Command", "Seconds")
-    run = partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
-    torch.save(fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict(), scratch / "fcos.pth")
-    bound = min(seconds(run, [sys.executable, "-c", "import timm"]) for _ in range(2))  # the first fills the disk cache
+    def run(folder, *arguments):
+        return seconds(subprocess.run, [sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+
+    small, large = scratch / "small", scratch / "large"
+    generate(small / "data", {"train": 200, "val": 100})
+    generate(large / "data", {"train": 2000, "val": 1000})
+    torch.save(fcos_resnet50_fpn(weights=None, weights_backbone=None).state_dict(), small / "fcos.pth")
+    heading("Commands, from start to exit", "Command", "300 small pictures, s", "3,000, s")
+    bound = min(run(small, "-c", "import timm") for _ in range(2))  # the first fills the disk cache
     row("Lower bound for those that need PyTorch: `import timm`", bound)
+    for line in "--help", "import fcos.pth --out fcos.safetensors":
+        row(f"`{line}`", run(small, "-m", "varifocal", *line.split()))
     for line in (
-        "--help",
         "check data",
         "convert data --to coco --out coco",
         "train data --out run --steps 10",
         "evaluate run data",
         "predict run data/images/val --out found",
         "compare data --out study --losses focal,varifocal --seeds 1 --steps 10",
-        "import fcos.pth --out fcos.safetensors",
         "export run --out model.onnx",
         "predict model.onnx data/images/val --out found",
     ):
-        row(f"`{line}`", seconds(run, [sys.executable, "-m", "varifocal", *line.split()]))
-    row("`torch.onnx.export` of that network alone", seconds(run, [sys.executable, "-c", BARE_EXPORT]))
+        row(f"`{line}`", *(run(folder, "-m", "varifocal", *line.split()) for folder in (small, large)))
+    row("`torch.onnx.export` of that network alone", run(small, "-c", BARE_EXPORT))
 
 
 if __name__ == "__main__":
